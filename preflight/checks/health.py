@@ -170,6 +170,12 @@ def _memory_faults(subject: Subject, expected: Expected) -> Iterator[Finding]:
             yield beyond(Limit.UNCORRECTED, expected, "ecc", Blame.NODE, summary, remedy)
     if vitals.repair_failed:
         yield fail("repair-failed", Blame.NODE, f"{title} has bad memory that it cannot retire.", _REPLACE)
+    elif vitals.sram_worn:
+        summary = f"{title} is past NVIDIA's threshold for uncorrected errors in its SRAM."
+        yield fail("repair-failed", Blame.NODE, summary, _REPLACE)
+    elif vitals.spare_pending:
+        summary = f"{title} has a faulty memory channel or TPC that waits to be swapped for a spare."
+        yield fail("repair-pending", Blame.NODE, summary, _RESET)
     elif vitals.repair_pending:
         summary = f"{title} has bad memory that waits to be retired."
         yield fail("repair-pending", Blame.NODE, summary, _RESET)

@@ -12,7 +12,18 @@ from typing import Any
 
 from ..jobs import Reach
 from ..text import plain
-from .readings import BAD_PAGES, ECC, MEMORY, NvidiaGpu, NvmlError, Vitals, pci_address
+from .readings import (
+    BAD_PAGES,
+    ECC,
+    MEMORY,
+    SPARES,
+    SRAM,
+    UNREPAIRABLE,
+    NvidiaGpu,
+    NvmlError,
+    Vitals,
+    pci_address,
+)
 
 Fields = dict[str, str]
 """From a path of headings, such as `ECC Errors/Volatile/DRAM Uncorrectable`, to its value."""
@@ -146,7 +157,8 @@ class _Section:
             return None
         if match := re.fullmatch(form, text):
             return match[1]
-        if self._gpu.mig is None or "Insufficient Permissions" not in text:
+        may_be_closed = self._gpu.mig is not None or what == SRAM
+        if not may_be_closed or "Insufficient Permissions" not in text:
             self._unread[what] = text[:60] or "no value"
         return None
 
@@ -183,6 +195,7 @@ class _Section:
             values["slowed_by"] = "a hardware slowdown"
         only_corrected = self.number(rows, "Remapped Rows/Uncorrectable Error") == 0
         row_pending = self.flag(rows, "Remapped Rows/Pending") and not only_corrected
+        unrepairable = self.flag(UNREPAIRABLE, "ECC Errors/Unrepairable Memory")
         return Vitals(
             total_mib=self.memory_mib("Total"),
             used_mib=self.memory_mib("Used"),
@@ -190,7 +203,9 @@ class _Section:
             uncorrected=self.total(ECC, list(filter(_UNCORRECTED.fullmatch, fields))),
             bad_pages=self.total(BAD_PAGES, [f"Retired Pages/{n} Bit ECC" for n in ("Single", "Double")]),
             repair_pending=row_pending or self.flag(BAD_PAGES, "Retired Pages/Pending Page Blacklist"),
-            repair_failed=self.flag(rows, "Remapped Rows/Remapping Failure Occurred"),
+            repair_failed=self.flag(rows, "Remapped Rows/Remapping Failure Occurred") or unrepairable,
+            spare_pending=self.flag(SPARES, *(f"ECC Errors/{n} Repair Pending" for n in ("Channel", "TPC"))),
+            sram_worn=self.flag(SRAM, "ECC Errors/Aggregate/SRAM Threshold Exceeded"),
             off_fabric=(fields.get("Fabric/State"), fields.get("Fabric/Status"))
             == ("Completed", "Not Supported"),
             prohibited=fields.get("Compute Mode") == "Prohibited",

@@ -10,7 +10,18 @@ from typing import Any
 
 from ..jobs import Reach
 from . import nvml_abi as abi
-from .readings import BAD_PAGES, ECC, MEMORY, NvidiaGpu, NvmlError, Vitals, pci_address
+from .readings import (
+    BAD_PAGES,
+    ECC,
+    MEMORY,
+    SPARES,
+    SRAM,
+    UNREPAIRABLE,
+    NvidiaGpu,
+    NvmlError,
+    Vitals,
+    pci_address,
+)
 
 LIBRARY = "libnvidia-ml.so.1"
 
@@ -110,6 +121,7 @@ class Nvml:
                 values["total_mib"], values["used_mib"] = self.memory_mib(gpu)
         for gpu, values in zip(gpus, found):
             self._read_memory_faults(gpu, values)
+            self._read_repairs(gpu, values)
             self._read_state(gpu, values)
         return [Vitals(**values) for values in found]
 
@@ -133,6 +145,20 @@ class Nvml:
                     if error.code != abi.ERROR_INSUFFICIENT_SIZE:
                         raise
             values["bad_pages"] = sum(count.value for count in counts)
+
+    def _read_repairs(self, gpu: NvidiaGpu, values: dict[str, Any]) -> None:
+        handle = self._handle(gpu)
+        with _reading(SPARES, gpu, values):
+            repairs = self._get("GetRepairStatus", abi.RepairStatus(version=abi.REPAIR_STATUS_V1), handle)
+            values["spare_pending"] = bool(repairs.bChannelRepairPending or repairs.bTpcRepairPending)
+        with _reading(SRAM, gpu, values), _if_offered():  # nvml.h says that it is for root alone.
+            sram = self._get("GetSramEccErrorStatus", abi.SramStatus(version=abi.SRAM_STATUS_V1), handle)
+            values["sram_worn"] = bool(sram.bThresholdExceeded)
+        with _reading(UNREPAIRABLE, gpu, values):
+            flag = abi.Unrepairable(version=abi.UNREPAIRABLE_V1)
+            self._either(handle, GetUnrepairableMemoryFlag_v1=flag, GetUnrepairableMemoryFlag=flag)
+            if flag.is_set():
+                values["repair_failed"] = True
 
     def _read_state(self, gpu: NvidiaGpu, values: dict[str, Any]) -> None:
         handle = self._handle(gpu)

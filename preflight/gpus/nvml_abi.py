@@ -27,6 +27,9 @@ PAGE_RETIREMENT_CAUSE_COUNT = 2
 
 MEMORY_V2 = 0x02000028
 FABRIC_INFO_V2 = 0x02000024
+REPAIR_STATUS_V1 = 0x0100000C
+SRAM_STATUS_V1 = 0x01000068
+UNREPAIRABLE_V1 = 0x01000008
 HW_SLOWDOWN, HW_THERMAL, HW_POWER_BRAKE = 0x8, 0x40, 0x80
 
 
@@ -64,3 +67,27 @@ class FabricInfo(ctypes.Structure):
 
 class FabricInfoV2(ctypes.Structure):
     _fields_ = (("version", c_uint), *FabricInfo._fields_, ("healthMask", c_uint))
+
+
+class RepairStatus(ctypes.Structure):
+    _fields_ = tuple((name, c_uint) for name in ("version", "bChannelRepairPending", "bTpcRepairPending"))
+
+
+class SramStatus(ctypes.Structure):
+    _fields_ = (
+        ("version", c_uint),
+        *((f"aggregate{kind}", c_ulonglong) for kind in ("UncParity", "UncSecDed", "Cor")),
+        *((f"volatile{kind}", c_ulonglong) for kind in ("UncParity", "UncSecDed", "Cor")),
+        *((f"aggregateUncBucket{unit}", c_ulonglong) for unit in ("L2", "Sm", "Pcie", "Mcu", "Other")),
+        ("bThresholdExceeded", c_uint),
+    )
+
+
+class Unrepairable(ctypes.Structure):
+    """As NVIDIA's Python binding and DCGM have it. In nvml.h it is the flag alone, with no version."""
+
+    _fields_ = (("version", c_uint), ("unrepairableMemory", c_uint))
+
+    def is_set(self) -> bool:
+        """A driver that follows nvml.h writes the flag over the version."""
+        return bool(self.unrepairableMemory) or self.version not in (0, UNREPAIRABLE_V1)

@@ -16,6 +16,9 @@ DRIVER_TIMEOUT_S = 60.0
 ECC = "the ECC counts"
 MEMORY = "the memory in use"
 BAD_PAGES = "the bad pages"
+SPARES = "the pending repairs"
+SRAM = "the SRAM's error threshold"
+UNREPAIRABLE = "the flag for unrepairable memory"
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,10 @@ class Vitals:
     repair_pending: bool = False
     """Not for a row that had only corrected errors: its data is sound meanwhile."""
     repair_failed: bool = False
+    spare_pending: bool = False
+    """A faulty memory channel or TPC stays in use until a reset puts a spare in its place."""
+    sram_worn: bool = False
+    """Past NVIDIA's threshold for returning the GPU. No reset clears it."""
     recovery: str | None = None
     """What the driver asks for. Empty where it says that nothing is needed."""
     fabric: str | None = None

@@ -84,6 +84,9 @@ class Nvidia(Live):
             self.get(gpu, "TotalEccErrors", 353, at=0)  # Corrected.
             self.get(gpu, "TotalEccErrors", 2, at=11)  # Uncorrected, before the last reset.
             self.get(gpu, "RemappedRows", 1, 2, 0, 0)
+            self.get(gpu, "RepairStatus", 0, 0)
+            self.get(gpu, "SramEccErrorStatus", 0, 1)  # It has had errors, and is under the threshold.
+            self.get(gpu, "UnrepairableMemoryFlag_v1", 0)
             self.get(gpu, "FieldValues", 0, at=230)
             self.get(gpu, "GpuFabricInfo", 3, 0)
             self.get(gpu, "CurrentClocksThrottleReasons", 0x1)

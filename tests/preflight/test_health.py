@@ -29,6 +29,10 @@ def test_the_cpu_platform_skips(tmp_path, check):
         pytest.param("RemappedRows", [0, 1, 1, 0], {}, ("repair-pending", "fail", "node"), id="remap"),
         pytest.param("RemappedRows", [0, 9, 0, 1], {}, ("repair-failed", "fail", "node"), id="remap-failed"),
         pytest.param("RetiredPagesPendingStatus", [1], {}, ("repair-pending", "fail", "node"), id="page"),
+        pytest.param("RepairStatus", [1, 0], {}, ("repair-pending", "fail", "node"), id="channel"),
+        pytest.param("RepairStatus", [0, 1], {}, ("repair-pending", "fail", "node"), id="tpc"),
+        pytest.param("SramEccErrorStatus", [1], {}, ("repair-failed", "fail", "node"), id="sram"),
+        pytest.param("SramEccErrorStatus", [], {"status": 999}, ("unread", "warn", "unknown"), id="no-sram"),
         pytest.param("FieldValues", [1], {"at": 230}, ("recovery", "fail", "node"), id="recovery"),
         pytest.param("FieldValues", [12], {"at": 230}, ("recovery", "fail", "node"), id="new-recovery"),
         pytest.param("RemappedRows", [], {"status": 16}, ("recovery", "fail", "node"), id="reset-required"),
@@ -66,10 +70,28 @@ def test_an_nvidia_fault_is_named_unless_it_is_a_neighbours(cuda, what, numbers,
         ("NvLinkState", [2], {}),  # Asleep.
         ("FieldValues", [], {"at": 230, "status": 2}),
         ("UUID", [], {"status": 3}),
+        ("SramEccErrorStatus", [], {"status": 4}),  # It may be for root alone.
     ],
 )
 def test_what_only_looks_like_a_fault_passes(cuda, what, numbers, options):
     cuda.get(1, what, *numbers, **options)
+    assert cuda.run(health).status.value == "pass"
+
+
+@pytest.mark.parametrize(
+    ("suffix", "word"), [("_v1", 0), ("_v1", 1), ("", 1)], ids=["header", "binding", "dcgm"]
+)
+def test_unrepairable_memory_fails_in_each_form_that_nvidia_publishes(cuda, suffix, word):
+    cuda.get(1, "UnrepairableMemoryFlag_v1", status=13)
+    for flag in (0, 1):
+        cuda.get(1, f"UnrepairableMemoryFlag{suffix}", flag, word)
+        assert found(cuda.run(health)) == [("repair-failed", "fail", "node")] * flag
+
+
+@pytest.mark.parametrize("status", [3, 13], ids=["old-card", "old-driver"])
+def test_a_gpu_without_the_newer_repair_flags_passes(cuda, status):
+    for what in ("RepairStatus", "SramEccErrorStatus", "UnrepairableMemoryFlag_v1", "UnrepairableMemoryFlag"):
+        cuda.get(1, what, status=status)
     assert cuda.run(health).status.value == "pass"
 
 

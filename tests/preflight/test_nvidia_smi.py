@@ -33,6 +33,10 @@ GPU 00000000:3B:00.0
             DRAM Uncorrectable            : 0
         Aggregate
             DRAM Uncorrectable            : 2
+            SRAM Threshold Exceeded       : No
+        Channel Repair Pending            : No
+        TPC Repair Pending                : No
+        Unrepairable Memory               : No
     Retired Pages
         Double Bit ECC                    : N/A
     Remapped Rows
@@ -79,6 +83,10 @@ def test_a_healthy_report_passes_and_its_processes_are_not_recorded(smi):
         ("Pending", "Yes", "repair-pending", "fail"),
         ("Pending", "Y#s", "unread", "warn"),
         ("Remapping Failure Occurred", "Yes", "repair-failed", "fail"),
+        ("SRAM Threshold Exceeded", "Yes", "repair-failed", "fail"),
+        ("Unrepairable Memory", "Yes", "repair-failed", "fail"),
+        ("Channel Repair Pending", "Yes", "repair-pending", "fail"),
+        ("TPC Repair Pending", "Yes", "repair-pending", "fail"),
         ("Double Bit ECC", "61", "bad-pages", "warn"),
         ("GPU Recovery Action", "Drain and Reset", "recovery", "fail"),
         ("State", "In Progress", "fabric", "fail"),
@@ -140,6 +148,23 @@ def test_a_real_gpu_does_not_fail(smi, name, state):
     assert found(result) in ([], [("memory-in-use", "warn", "node")] * (state == "load"))
     assert "MiB in use" in result.details[0]
     assert ("no ECC count" in result.details[0]) == name.startswith("geforce")
+
+
+def test_the_repair_flags_are_read_where_a_real_report_has_them(smi):
+    report = capture("nvidia-smi-text/h200-590.48.01/idle-q.txt")
+    for name in (
+        "SRAM Threshold Exceeded",
+        "Unrepairable Memory",
+        "Channel Repair Pending",
+        "TPC Repair Pending",
+    ):
+        smi.prints("-q", with_value(report, name, "Yes"))
+        assert smi.run(health).status.value == "fail", name
+
+
+def test_the_sram_threshold_may_be_for_root_alone(smi):
+    smi.prints("-q", with_value(REPORT, "SRAM Threshold Exceeded", "Insufficient Permissions"))
+    assert smi.run(health).status.value == "pass"
 
 
 def test_a_real_mig_instance_has_its_own_memory(smi):

@@ -33,6 +33,9 @@ def test_the_constants_are_nvidias(pynvml):
     renamed = {
         "MEMORY_V2": "nvmlMemory_v2",
         "FABRIC_INFO_V2": "nvmlGpuFabricInfo_v2",
+        "REPAIR_STATUS_V1": "nvmlRepairStatus_v1",
+        "SRAM_STATUS_V1": "nvmlEccSramErrorStatus_v1",
+        "UNREPAIRABLE_V1": "nvmlUnrepairableMemory_v1",
         "HW_SLOWDOWN": "nvmlClocksThrottleReasonHwSlowdown",
         "HW_THERMAL": "nvmlClocksThrottleReasonHwThermalSlowdown",
         "HW_POWER_BRAKE": "nvmlClocksThrottleReasonHwPowerBrakeSlowdown",
@@ -50,6 +53,9 @@ def test_the_constants_are_nvidias(pynvml):
         ("FieldValue", "c_nvmlFieldValue_t"),
         ("FabricInfo", "c_nvmlGpuFabricInfo_t"),
         ("FabricInfoV2", "c_nvmlGpuFabricInfo_v2_t"),
+        ("RepairStatus", "c_nvmlRepairStatus_t"),
+        ("SramStatus", "c_nvmlEccSramErrorStatus_v1_t"),
+        ("Unrepairable", "c_nvmlUnrepairableMemory_v1_t"),
     ],
 )
 def test_the_structures_are_nvidias(pynvml, ours, theirs):
@@ -67,6 +73,9 @@ def test_nvidias_binding_reads_from_the_stand_in_what_it_was_given(pynvml, cuda,
     cuda.get(1, "CurrentClocksEventReasons", 1 << 33)
     cuda.get(1, "RemappedRows", 5, 6, 1, 0)
     cuda.get(1, "RetiredPages", 3, at=1)
+    cuda.get(1, "RepairStatus", 0, 1)
+    cuda.get(1, "SramEccErrorStatus", 1, 7)
+    cuda.get(1, "UnrepairableMemoryFlag_v1", 1, 1)
     cuda.bridge(0, 1)
     cuda.split(0, 9)
     monkeypatch.setenv("STAND_IN_SCRIPT", cuda.script_text())
@@ -91,6 +100,11 @@ def test_nvidias_binding_reads_from_the_stand_in_what_it_was_given(pynvml, cuda,
     fabric = pynvml.c_nvmlGpuFabricInfo_v2_t()
     pynvml.nvmlDeviceGetGpuFabricInfoV(gpu, ctypes.byref(fabric))
     assert (fabric.state, fabric.status) == (3, 4)
+    sram = pynvml.c_nvmlEccSramErrorStatus_v1_t()
+    pynvml.nvmlDeviceGetSramEccErrorStatus(gpu, ctypes.byref(sram))
+    assert (sram.bThresholdExceeded, sram.aggregateUncBucketOther) == (1, 7)
+    assert pynvml.nvmlDeviceGetRepairStatus(gpu) == [0, 1]
+    assert pynvml.nvmlDeviceGetUnrepairableMemoryFlag_v1(gpu) == 1
     assert pynvml.nvmlDeviceGetNumaNodeId(gpu) == 9
     assert pynvml.nvmlDeviceGetCurrentClocksEventReasons(gpu) == 1 << 33
 

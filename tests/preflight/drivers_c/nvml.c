@@ -15,6 +15,9 @@ typedef struct {
     unsigned char state;
     unsigned health;
 } fabric_v2_t;
+typedef struct { unsigned version, channel, tpc; } repair_t;
+typedef struct { unsigned version, flag; } unrepairable_t;
+typedef struct { unsigned version; u64 counts[11]; unsigned exceeded; } sram_t;
 
 #define NUMBER(name) int name(void *gpu, unsigned *out) { ASK(gpu, 0); *out = n[0]; return 0; }
 #define OF_LINK(name) int name(void *gpu, unsigned at, unsigned *out) { ASK(gpu, at); *out = n[0]; return 0; }
@@ -94,6 +97,32 @@ int nvmlDeviceGetRemappedRows(void *gpu, unsigned *corrected, unsigned *uncorrec
                               unsigned *failed) {
     ASK(gpu, 0);
     *corrected = n[0], *uncorrected = n[1], *pending = n[2], *failed = n[3];
+    return 0;
+}
+
+int nvmlDeviceGetRepairStatus(void *gpu, repair_t *out) {
+    if (out->version != (sizeof *out | 1 << 24)) return 25;
+    ASK(gpu, 0);
+    out->channel = n[0], out->tpc = n[1];
+    return 0;
+}
+
+int nvmlDeviceGetSramEccErrorStatus(void *gpu, sram_t *out) {
+    if (out->version != (sizeof *out | 1 << 24)) return 25;
+    ASK(gpu, 0);
+    out->exceeded = n[0];
+    for (int at = 0; at < 11; at++) out->counts[at] = n[1];
+    return 0;
+}
+
+/* The second number says which word has the flag: 0 as in nvml.h, or 1 as in the Python binding. */
+int nvmlDeviceGetUnrepairableMemoryFlag_v1(void *gpu, unsigned *out) { ASK(gpu, 0); out[n[1]] = n[0]; return 0; }
+
+/* As in DCGM's copy of the header. */
+int nvmlDeviceGetUnrepairableMemoryFlag(void *gpu, unrepairable_t *out) {
+    if (out->version != (sizeof *out | 1 << 24)) return 25;
+    ASK(gpu, 0);
+    out->flag = n[0];
     return 0;
 }
 
