@@ -36,9 +36,9 @@ def access(platform: Platform, host: Host, chosen: Sequence[str] = (), cdi: bool
     if platform is Platform.ROCM:
         return _amd(host, chosen)
     if platform is Platform.CUDA:
-        return Access(
-            nvidia=tuple(chosen) or _nvidia_mask(host), cdi=_prefers_cdi(host) if cdi is None else cdi
-        )
+        nvidia = tuple(chosen) or _nvidia_mask(host)
+        groups = _nvidia_groups(host) if nvidia else ()
+        return Access(groups=groups, nvidia=nvidia, cdi=_prefers_cdi(host) if cdi is None else cdi)
     if chosen:
         raise UsageError("--devices chooses GPUs, and the platform is the CPU. Drop it, or name a GPU image.")
     return Access()
@@ -75,6 +75,13 @@ def _nvidia_mask(host: Host) -> tuple[str, ...]:
     entries = [entry.strip() for entry in mask.split(",")]
     valid = [entry.isdecimal() or entry.startswith(("GPU-", "MIG-")) for entry in entries]
     return tuple(entries[: [*valid, False].index(False)])
+
+
+def _nvidia_groups(host: Host) -> tuple[int, ...]:
+    """Most systems open the nodes to all. Some, such as SUSE, keep them for the group `video`."""
+    paths = [f"/dev/{name}" for name in host.names("/dev") if re.fullmatch(r"nvidia(\d+|ctl|-uvm)", name)]
+    nodes = [host.stat(path) for path in paths if host.exists(path)]
+    return tuple(sorted({node.gid for node in nodes if node.gid and node.mode & 0o006 != 0o006}))
 
 
 def _prefers_cdi(host: Host) -> bool:

@@ -112,6 +112,7 @@ class Project:
             shm_size=settings.shm_size,
             memory=settings.memory,
             network=settings.network,
+            rootless=self.rootless,
         )
 
     def _mounts(self) -> list[Mount]:

@@ -33,6 +33,8 @@ class Spec:
     shm_size: str | None = None
     memory: str | None = None
     network: str | None = None
+    rootless: bool = False
+    """Such an engine cannot raise its own limit on locked memory, and starts no container that asks it to."""
     tty: bool = False
     stdin: bool = False
     masked: bool = False
@@ -47,7 +49,8 @@ class Spec:
 
     @property
     def _ulimits(self) -> Mapping[str, int]:
-        return GPU_ULIMITS if self.gpus.devices or self.gpus.nvidia else {}
+        limits = GPU_ULIMITS if self.gpus.devices or self.gpus.nvidia else {}
+        return {name: value for name, value in limits.items() if not (self.rootless and name == "memlock")}
 
     def flags(self) -> list[str]:
         gpus = self.gpus

@@ -82,6 +82,28 @@ def test_nvidia_gets_gpus_or_cdi(tmp_path, chosen, mask, cdi, flags, request_):
     assert "NVIDIA_VISIBLE_DEVICES" not in spec.command_line()
 
 
+@pytest.mark.parametrize(("mode", "gid", "groups"), [(0o660, 44, [44]), (0o666, 44, []), (0o660, 0, [])])
+def test_nvidia_s_nodes_bring_their_group_where_they_are_closed_to_others(tmp_path, mode, gid, groups):
+    require(os.getuid() == 0, "needs root, to give a file to a group")
+    machine = Machine(tmp_path, Platform.CUDA)
+    for name in ("/dev/nvidiactl", "/dev/nvidia0"):
+        machine.write(name)
+        machine.path(name).chmod(mode)
+        os.chown(machine.path(name), 0, gid)
+    spec = Spec("image", gpus=gpus.access(Platform.CUDA, machine.host()))
+    assert spec.host_options()["group_add"] == groups
+    assert ("--group-add 44 " in spec.command_line()) == bool(groups)
+    machine.set_env(CUDA_VISIBLE_DEVICES="-1")
+    assert gpus.access(Platform.CUDA, machine.host()).groups == ()
+
+
+@pytest.mark.parametrize(("rootless", "limits"), [(False, ["memlock", "stack"]), (True, ["stack"])])
+def test_a_rootless_engine_is_not_asked_for_more_locked_memory_than_it_has(write, rootless, limits):
+    project = Project(config.load(write("podgate.yaml", "version: 1")), "image", {}, rootless=rootless)
+    spec = project.gate([], gpus.Access(nvidia=("all",)))
+    assert [each.name for each in spec.host_options()["ulimits"]] == limits
+
+
 def test_a_container_with_no_gpus_overrides_its_image_s_wish_for_all():
     assert "--env NVIDIA_VISIBLE_DEVICES=void " in Spec("image").command_line()
 
