@@ -16,7 +16,7 @@ _MODES = {"SPX": 1, "DPX": 2, "TPX": 3, "QPX": 4}
 _DIES = {
     0x74A0: 6,
     **dict.fromkeys((0x74A2, 0x74A8, 0x74B6), 4),
-    **dict.fromkeys((0x74A1, 0x74A5, 0x74A9, 0x74B5, 0x74BD, 0x75A0, 0x75A3), 8),
+    **dict.fromkeys((0x74A1, 0x74A5, 0x74A9, 0x74B5, 0x74BD, 0x75A0, 0x75A3, 0x75B0, 0x75B3), 8),
 }
 
 
@@ -41,8 +41,8 @@ def packages(host: Host, nodes: Sequence[kfd.Node], usable: Sequence[kfd.Node]) 
     """Those in which the pod has a GPU."""
     members: dict[str, list[int]] = {}
     for index, node in enumerate(usable):
-        members.setdefault(_key(node), []).append(index)
-    readable = [(_key(node), node.number) for node in nodes if node.is_gpu and node.properties]
+        members.setdefault(_key(host, node), []).append(index)
+    readable = [(_key(host, node), node.number) for node in nodes if node.is_gpu and node.properties]
     found = []
     for key, indices in members.items():
         first = usable[indices[0]]
@@ -61,8 +61,12 @@ def _can_be_split(node: kfd.Node) -> bool:
     return 90400 <= version < 100000 or version >= 120500
 
 
-def _key(node: kfd.Node) -> str:
-    return node.bus_id[:-1] + "0" if _can_be_split(node) else str(node.number)
+def _key(host: Host, node: kfd.Node) -> str:
+    if not _can_be_split(node):
+        return str(node.number)
+    # KFD puts a partition's number where the PCI function's is. A virtual GPU may really be that function.
+    model = host.text(f"/sys/bus/pci/devices/{node.bus_id}/device")
+    return node.bus_id if model == f"{node.properties.get('device_id', 0):#06x}" else node.bus_id[:-1] + "0"
 
 
 def _partitions(host: Host, bus_id: str, node: kfd.Node) -> int:

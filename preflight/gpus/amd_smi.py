@@ -25,6 +25,10 @@ from .readings import BAD_PAGES, ECC, MEMORY, Vitals
 # NOT_SUPPORTED, NOT_YET_IMPLEMENTED, NO_PERM, FILE_ERROR, DIRECTORY_NOT_FOUND, NO_DATA, UNEXPECTED_DATA
 # and FILE_NOT_FOUND.
 _NOT_OFFERED = (1, 2, 3, 10, 14, 20, 40, 43, 52)
+_NOT_SUPPORTED = 2
+_LINK_STATES = {0: "D", 1: "U", 0xFFFF: "X"}  # The binding's letters, by the metrics table's numbers.
+_PORTS = 8
+_LINKS = "the XGMI links"
 _PENDING, _UNRESERVABLE = 1, 2
 _PAGE_FLAGS = "RPF"  # The file's letters, by the binding's numbers.
 _HEAT = {"socket": "the package's heat", "vr": "the voltage regulator's heat", "hbm": "the memory's heat"}
@@ -169,10 +173,11 @@ def _ask(bus_ids: Sequence[str], roots: Sequence[str], reach: Reach) -> dict[str
     reach("amdsmi_init")
     smi.amdsmi_init()
     reach("its list of GPUs")
-    handles = {}
+    handles: dict[str, Any] = {}
     for handle in smi.amdsmi_get_processor_handles():
         with contextlib.suppress(smi.AmdSmiException):
-            handles[smi.amdsmi_get_gpu_device_bdf(handle)] = handle
+            # Partitions may share an address, and the package's readings are the first one's.
+            handles.setdefault(smi.amdsmi_get_gpu_device_bdf(handle), handle)
     said = {}
     for bus_id in bus_ids:  # Its order need not be the runtime's, and it may list other pods' GPUs.
         within = sorted(address for address in handles if address[:-1] == bus_id[:-1])
@@ -180,6 +185,28 @@ def _ask(bus_ids: Sequence[str], roots: Sequence[str], reach: Reach) -> dict[str
             handle = handles[bus_id if bus_id in handles else within[0]]
             said[bus_id] = _query(smi, handle, bus_id, reach)
     return said
+
+
+def _links(smi: Any, handle: Any) -> str:
+    """A letter a port: up, down or disabled.
+
+    The call for this gives only as many ports as amdsmi sees GPUs, so in a small pod it hides the others. The
+    metrics table has them all, but at a place that moves between releases, and a binding may be of another
+    release than its library. So the table counts only where it starts as the call does.
+    """
+    try:
+        listed = "".join(smi.amdsmi_get_gpu_xgmi_link_status(handle)["status"])
+    except smi.AmdSmiLibraryException as error:
+        if error.get_error_code() != _NOT_SUPPORTED:
+            raise
+        listed = "X"  # Its answer too where the few ports that it looked at are disabled.
+    if len(listed) < _PORTS:
+        tables = (smi.amdsmi_wrapper.amdsmi_gpu_metrics_t * 16)()  # Room for a later release's larger one.
+        if smi.amdsmi_wrapper.amdsmi_get_gpu_metrics_info(handle, tables) == 0:
+            whole = "".join(_LINK_STATES.get(state, "?") for state in tables[0].xgmi_link_status)
+            if whole.startswith(listed) and "?" not in whole:
+                return whole
+    return listed
 
 
 def _query(smi: Any, handle: Any, bus_id: str, reach: Reach) -> dict[str, Any]:
@@ -208,9 +235,11 @@ def _query(smi: Any, handle: Any, bus_id: str, reach: Reach) -> dict[str, Any]:
         values.update(uncorrected=max(total, memory), uncorrected_in_memory=memory)
     with reading(BAD_PAGES):
         values.update(_pages([int(page["status"]) for page in smi.amdsmi_get_gpu_bad_page_info(handle)]))
-    with reading("the XGMI links"):
-        links = smi.amdsmi_get_gpu_xgmi_link_status(handle)["status"]
+    with reading(_LINKS):
+        links = _links(smi, handle)
         values.update(links_up=links.count("U"), links_down=links.count("D"), all_wired="U" in links)
+        if len(links) < _PORTS and links.strip("X"):
+            values["unread"][_LINKS] = f"amdsmi tells of only {len(links)} of the {_PORTS}"
     with reading("the clocks' state"):
         active = smi.amdsmi_get_violation_status(handle)
         if active["active_prochot_thrm"] in (1, True):

@@ -1,5 +1,7 @@
 /* Stands in for libamd_smi, under AMD's own binding. A socket holds one GPU. */
 #define NOT_SUPPORTED 2
+#define UNEXPECTED_DATA 43
+#define BEFORE_LINKS 4528 /* Bytes of the metrics table, in ROCm 7.0. */
 #include "script.h"
 
 typedef struct { uint64_t corrected, uncorrected, deferred; } errors_t;
@@ -45,11 +47,25 @@ int amdsmi_get_gpu_bad_page_info(void *gpu, uint32_t *count, page_t *out) {
     return 0;
 }
 
-int amdsmi_get_gpu_xgmi_link_status(void *gpu, links_t *out) {
-    ASK(gpu, 0);
-    out->count = strlen(text);
-    for (uint32_t at = 0; at < out->count; at++) out->status[at] = text[at] == 'D' ? 0 : text[at] == 'U' ? 1 : 2;
+/* The links are those of the call below. The script may grow the table in front of them, as a later release does. */
+int amdsmi_get_gpu_metrics_info(void *gpu, char *out) {
+    size_t before = BEFORE_LINKS + (ask(gpu, __func__, 0) ? 0 : n[0]);
+    int status = ask(gpu, "amdsmi_get_gpu_xgmi_link_status", 0);
+    if (status) return status;
+    uint16_t *links = (uint16_t *)(out + before);
+    memset(out, 0, before);
+    for (int at = 0; at < 8; at++) links[at] = text[at] == 'X' ? UINT16_MAX : text[at] == '?' ? 2 : text[at] == 'U';
     return 0;
+}
+
+/* As AMD's, it gives only as many links as it sees GPUs, and fails if those are all disabled. */
+int amdsmi_get_gpu_xgmi_link_status(void *gpu, links_t *out) {
+    amdsmi_get_socket_handles(&out->count, NULL);
+    if (out->count > 8) out->count = 8;
+    ASK(gpu, 0);
+    if (memchr(text, '?', out->count)) return UNEXPECTED_DATA;
+    for (uint32_t at = 0; at < out->count; at++) out->status[at] = text[at] == 'D' ? 0 : text[at] == 'U' ? 1 : 2;
+    return strspn(text, "X") >= out->count ? NOT_SUPPORTED : 0;
 }
 
 int amdsmi_get_violation_status(void *gpu, violations_t *out) {
