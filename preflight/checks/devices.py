@@ -14,7 +14,7 @@ from ..expected import Expected, Platform
 from ..gpus import kfd, masks, nvidia_nodes
 from ..host import Host, Stat
 from ..results import Finding, Result, Status, fail, warn
-from ..signatures import DRAIN
+from ..signatures import DRAIN, RETRY
 from ..text import counted, one_line
 
 CODES = (
@@ -22,7 +22,7 @@ CODES = (
     "mask-entry", "no-gpu", "permission", "refused", "revoked", "surplus", "uvm",
 )  # fmt: skip
 
-_KFD, _CONTROL, _UVM = "/dev/kfd", "/dev/nvidiactl", "/dev/nvidia-uvm"
+_KFD, _CONTROL, _UVM = kfd.DEVICE, "/dev/nvidiactl", "/dev/nvidia-uvm"
 _REQUEST = {
     Platform.ROCM: (
         "Request amd.com/gpu for the pod, or give docker --device /dev/kfd --device /dev/dri --shm-size 8g."
@@ -61,6 +61,9 @@ class Facts:
     made_on_demand: bool = False
     """nvidia-modprobe is installed, as on a workstation, and makes missing nodes at first use."""
     uvm_loaded: bool = True
+    kfd_loaded: bool = True
+    resetting: bool = False
+    """/dev/kfd was locked, and not for longer than a reset takes."""
     other_kind: str = ""
     """A system whose GPUs have no such nodes."""
 
@@ -97,6 +100,7 @@ def _device(host: Host, path: str, uuid: str = "") -> Device:
 
 def _probe_amd(host: Host) -> Facts:
     control = _device(host, _KFD)
+    resetting = control.errno in kfd.LOCKED and not kfd.stays_locked(host)
     nodes = kfd.nodes(host)
     gpus = [node for node in nodes or () if node.is_gpu]
     return Facts(
@@ -105,6 +109,8 @@ def _probe_amd(host: Host) -> Facts:
         gpus=tuple(_device(host, node.render_node, node.uuid) for node in gpus if not node.denied),
         damage=tuple(node.damage for node in nodes or () if node.damage),
         in_driver=len(gpus),
+        kfd_loaded=nodes is not None or control.errno != errno.ENOENT,
+        resetting=resetting,
     )
 
 
@@ -158,6 +164,9 @@ def _driver(facts: Facts, expected: Expected) -> Iterator[Finding]:
     elif facts.driver_state != _LIVE:
         state = f"is {one_line(facts.driver_state, 40)}, not live" if facts.driver_state else "is not loaded"
         yield fail("driver", Blame.NODE, f"The {driver} driver {state}.", f"Load it on the node. {DRAIN}")
+    elif not facts.kfd_loaded:  # amdgpu carries on where KFD fails to start, or was not built.
+        summary = f"The {driver} driver is loaded without KFD, so the node has no {_KFD} to give."
+        yield fail("driver", Blame.NODE, summary, f"Install a driver built with CONFIG_HSA_AMD. {DRAIN}")
 
 
 def _controls(facts: Facts, expected: Expected) -> Iterator[Finding]:
@@ -183,6 +192,9 @@ def _controls(facts: Facts, expected: Expected) -> Iterator[Finding]:
                 "Recreate the pod. A systemd reload on the node revokes access, unless the GPUs come by CDI."
             )
             yield fail("revoked", Blame.NODE, summary, remedy)
+        elif facts.resetting:
+            summary = f"Opening {path} gave: {os.strerror(device.errno)}, as it does while a GPU is reset."
+            yield fail("refused", Blame.UNKNOWN, summary, RETRY)
         elif device.errno:
             yield fail("refused", Blame.NODE, f"Opening {path} gave: {os.strerror(device.errno)}.", DRAIN)
         if device.errno:
