@@ -15,6 +15,7 @@ from .execution import Program
 from .records import Outcome, Section
 from .rounding import Reference, is_integral
 from .shadow import Shadow
+from .unseen import UnseenWrites
 from .zeros import FreeZeros, has_negative_zero
 
 _JITTERED_RUNS = 3
@@ -43,8 +44,16 @@ class Baselines:
     def __init__(self, case: Case, program: Program) -> None:
         self._case, self._program = case, program
         self._runs: dict[tuple[object, ...], list[Outcome]] = {}
-        self.index_moved = False
-        """Whether a run so far found an index that depends on rounding."""
+        self._index_moved = False
+
+    def beyond_reference(self) -> str | None:
+        """Why rounding may move a result further than the references so far say, if it may."""
+        if self._index_moved:
+            return "rounding moves an index"
+        writes = UnseenWrites()
+        with uncompiled(self._program):
+            self._program.run(self._case.fn, writes, writes.record)
+        return "rounding passes through a kernel that torch does not see" if writes.found else None
 
     def reference(self, call: int, section: Section, name: str) -> Reference | None:
         """The float64 result at one position of one call."""
@@ -52,7 +61,7 @@ class Baselines:
         def record(seed: int | None, worst: int = 0) -> Any:
             shadow = Shadow(seed, worst)
             outcomes = self._run(("shadow", seed, worst), shadow, shadow.record)
-            self.index_moved |= shadow.index_moved
+            self._index_moved |= shadow.index_moved
             return outcomes[call].recorded(section, name)
 
         if (pair := record(None)) is None:

@@ -166,7 +166,8 @@ def _judge(
     for finding in repeats.unrepeatable(comparison.findings):
         comparison.withdraw(finding, "two eager runs differ there")
     suspects = [each for each in comparison.findings if each.where in comparison.finite]
-    if suspects and baselines.index_moved and case.options.get("backend", "inductor") == "inductor":
+    fused = case.options.get("backend", "inductor") == "inductor"
+    if suspects and fused and (reason := baselines.beyond_reference()):
         # Fused code skips roundings, and so may rightly pick another expert or code where two nearly tie.
         on_stage(Stage.COMPILED)
         with rounding_each_step():
@@ -175,7 +176,8 @@ def _judge(
         second = Comparison(baselines, ignored)
         second.add(rounding_as_eager, eager, prefixes)
         if not any(each.kind is Kind.CRASH for each in second.findings) and second.judged:
-            comparison.excuse({each.where for each in suspects} - {each.where for each in second.findings})
+            gone = {each.where for each in suspects} - {each.where for each in second.findings}
+            comparison.excuse(gone, reason)
     found = [*unaligned.findings, *comparison.findings]
     found += repeats.findings(compiled, [each for each in found if each.kind not in ignored])
     if not found:  # A wrong result can also be one that has lost its randomness.

@@ -90,13 +90,12 @@ class Comparison:
         self.compared -= 1
         self.notes.append(f"{finding.where} is not judged, as {reason}")
 
-    def excuse(self, positions: Collection[str]) -> None:
+    def excuse(self, positions: Collection[str], reason: str) -> None:
         """Those that match once Inductor rounds as eager does."""
         excused = [each for each in self.findings if each.where in positions]
         self.findings = [each for each in self.findings if each not in excused]
         self.notes += [
-            f"{each.where} matches only with emulate_precision_casts, as rounding moves an index: "
-            f"{each.summary}"
+            f"{each.where} matches only with emulate_precision_casts, as {reason}: {each.summary}"
             for each in excused
         ]
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from podgate.compilecheck import assert_matches_eager, check
+from podgate.compilecheck.unseen import UnseenWrites
 
 from .faults import kinds, spoiling_input
 
@@ -49,10 +50,52 @@ def test_an_index_that_rounding_moves():
     assert "matches only with emulate_precision_casts" in str(report)
 
 
-def test_a_fault_beside_an_index_that_rounding_moves():
-    def cosine_for_sine(graph):
-        for node in graph.find_nodes(op="call_function", target=torch.ops.aten.sin.default):
-            node.target = torch.ops.aten.cos.default
+def cosine_for_sine(graph):
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.sin.default):
+        node.target = torch.ops.aten.cos.default
 
+
+def test_a_fault_beside_an_index_that_rounding_moves():
     with torch._inductor.config.patch(post_grad_custom_post_pass=cosine_for_sine):
         assert kinds(check(routed, scores_and_experts())) == {"value"}
+
+
+@torch.compiler.disable
+def raw_kernel(x, out=None):
+    """Writes through a pointer, as a Triton kernel does."""
+    out = torch.empty_like(x) if out is None else out
+    out.numpy()[:] = x.numpy() * 2
+    return out
+
+
+def cancelling_before_a_raw_kernel(x, y):
+    return raw_kernel((x + 30) * y - 30 * y.sin())
+
+
+def test_rounding_that_passes_through_a_raw_kernel_and_a_fault_beside_it():
+    args = torch.randn(64, 64).half() * 0.01, torch.randn(64, 64).half() * 0.1
+    report = check(cancelling_before_a_raw_kernel, args)
+    assert not report.findings, str(report)
+    assert "a kernel that torch does not see" in str(report)
+    with torch._inductor.config.patch(post_grad_custom_post_pass=cosine_for_sine):
+        assert kinds(check(cancelling_before_a_raw_kernel, args)) == {"value"}
+
+
+@pytest.mark.parametrize(
+    ("fn", "found"),
+    [
+        (lambda x: raw_kernel(x) + 1, True),
+        (lambda x: raw_kernel(x, torch.zeros(4, 3)), True),
+        (lambda x: raw_kernel(y := x + 1, y), True),
+        (lambda x: torch.mul(x, 2, out=torch.empty_like(x))[1:].add_(x[0] / 0 * 0), False),
+        (
+            lambda x: torch.nn.BatchNorm1d(3)(x).view(torch.int32).bitwise_xor_(1).view(torch.float32) + 1,
+            False,
+        ),
+    ],
+)
+def test_only_a_write_behind_torch_s_back_is_unseen(fn, found):
+    x = torch.randn(4, 3)
+    with UnseenWrites() as writes:
+        writes.record(fn(x))
+    assert writes.found is found
