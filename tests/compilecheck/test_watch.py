@@ -11,7 +11,7 @@ import pytest
 from tests.support import PODGATE, environment, podgate, run
 
 TRAINING = """
-import os, random, sys
+import copy, os, random, sys
 assert "torch" not in sys.modules
 import torch
 from torch import compile, nn
@@ -47,12 +47,14 @@ for rows in (3, 5, 6):
     last(hidden).sum().backward()
     optimizer.step()
 log.close()
+average = copy.deepcopy([first, first])
+print(average[0] is average[1], average[0]._orig_mod is first._orig_mod, average[0](torch.ones(2, 4)))
 print(first.state_dict(), last.weight.grad, optimizer.state_dict(), torch.rand(2), random.random())
 print(graphs, open("hooks.log").read())
 """
 
 FAULTY = """
-import dataclasses, os, threading, torch
+import copy, dataclasses, os, threading, torch
 
 def wrong_if(condition):
     def backend(graph, inputs):
@@ -79,7 +81,7 @@ def is_dynamic(_, inputs):
 
 model = torch.compile(Model(), backend=wrong_if(in_modes))
 with torch.no_grad(), torch.autocast("cpu"):
-    model(torch.randn(3, 4), shift=1)
+    copy.deepcopy(model)(torch.randn(3, 4), shift=1)
 
 @torch.compile(backend=wrong_if(is_dynamic))
 def resized(x):
@@ -147,6 +149,7 @@ def test_a_correct_program_matches_and_cannot_tell_that_it_is_watched(tmp_path):
         # Its second call is the checkpoint's, and its third has a new shape.
         ("outer", ["match"] * 3),
         *((name, ["match", "match"]) for name in ("Sequential", "Last")),
+        ("Sequential", ["match"]),
     ]
 
 
@@ -154,12 +157,13 @@ def test_findings_outlast_the_program_and_are_saved_where_they_can_be(tmp_path):
     code, document = watch(tmp_path, FAULTY)
     assert (code, document["status"], document["returncode"]) == (1, "mismatch", -signal.SIGABRT)
     assert statuses(document) == [
-        ("Model", ["mismatch"]),
+        ("Model", []),
+        ("Model", ["mismatch"]),  # The first one's deep copy.
         ("resized", ["match", "mismatch"]),
         ("Locked", ["mismatch"]),
         ("<lambda>", ["mismatch"]),
     ]
-    model, resized, locked, crash = document["functions"]
+    _, model, resized, locked, crash = document["functions"]
     assert model["checks"][0]["modes"] == "no_grad, cpu autocast to bfloat16"
     assert "SIGABRT" in crash["checks"][0]["findings"][0]["summary"]
     assert all((tmp_path / each["case"]).exists() for each in (model, resized, crash))

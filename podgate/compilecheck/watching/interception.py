@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import sys
 import threading
+import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
@@ -67,15 +69,33 @@ def install(listen: Callable[[Target], Listener]) -> None:
         compiled = original(model, **options)
         if place is None or compiled is model or _nesting.inside:
             return compiled
-        listener = listen(Target(_unwrapped(model), kept, place))
-        if isinstance(compiled, torch.nn.Module):
-            # A lazy module is initialised by `forward`, which then calls `_forward`.
-            name = "_forward" if "_forward" in vars(compiled) else "forward"
-            setattr(compiled, name, _announcing(getattr(compiled, name), listener))
-            return compiled
-        return _announcing(compiled, listener)
+        return _watched(compiled, Target(_unwrapped(model), kept, place), listen)
 
     torch.compile = compile
+
+
+def _watched(compiled: Any, target: Target, listen: Callable[[Target], Listener]) -> Any:
+    if not isinstance(compiled, torch.nn.Module):
+        return _announcing(compiled, listen(target))
+    # A lazy module is initialised by `forward`, which then calls `_forward`.
+    name = "_forward" if "_forward" in vars(compiled) else "forward"
+    setattr(compiled, name, _announcing(getattr(compiled, name), listen(target)))
+    reference = weakref.ref(compiled)
+
+    def deep_copy(memo: dict[int, object]) -> Any:
+        """A copy, as for a moving average of the weights, is compiled without a call of `torch.compile`."""
+        module = reference()
+        hook = vars(module).pop("__deepcopy__")
+        try:
+            copied = copy.deepcopy(module, memo)
+        finally:
+            vars(module)["__deepcopy__"] = hook
+        if not (_active and isinstance(copied, torch._dynamo.OptimizedModule)) or _nesting.inside:
+            return copied
+        return _watched(copied, replace(target, fn=_unwrapped(copied)), listen)
+
+    vars(compiled)["__deepcopy__"] = deep_copy
+    return compiled
 
 
 def _announcing(compiled: Any, listener: Listener) -> Any:
