@@ -32,6 +32,7 @@ STAND_INS = {
         ["name", "pattern", "path", "run-id", "github-token"],
         """
         shopt -s nullglob; mkdir -p "${PATH_:=.}"; found=("$STORE/$RUN"/${NAME:-$PATTERN})
+        [ -z "$NAME" ] || [ -d "${found[0]}" ]
         # One match is unpacked without a folder of its own.
         if [ ${#found[@]} = 1 ]; then cp -r "${found[0]}"/. "$PATH_"
         elif [ ${#found[@]} != 0 ]; then cp -r "${found[@]}" "$PATH_"; fi

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from benchmarks.advise_speed import as_github, stamp
 from podgate.cli.workflows import fetch as fetch_command
 from podgate.preflight.blame import Fault, UsageError
-from podgate.workflows.advisor import api
+from podgate.workflows.github import api
 from tests.workflows.advising import advise, drawn
 from tests.workflows.github_server import serving
 
@@ -54,7 +54,7 @@ def test_paging_and_the_cap_of_a_thousand(github, tmp_path):
 
 def test_it_resumes_and_fetches_a_re_run_again(github):
     github.script[3] = (403, {"X-RateLimit-Remaining": 0, "X-RateLimit-Reset": NOW + 600}, {})
-    with pytest.raises(Fault, match=r"rate limit.*601 s"):
+    with pytest.raises(Fault, match=r"rate limit.*601 s.*--max-wait: what was fetched is kept"):
         fetch("--max-wait", "1m")
     assert "1 already there, 2 fetched" in fetch()
     github.runs[1]["run_attempt"] = 2

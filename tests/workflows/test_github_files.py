@@ -1,5 +1,6 @@
 """What is rendered for GitHub, and what is refused."""
 
+import json
 import shutil
 import sys
 from pathlib import Path
@@ -12,8 +13,8 @@ from podgate.cli.docker import choice
 from podgate.config.cron import Cron
 from podgate.preflight.blame import UsageError
 from podgate.workflows import jobs
-from podgate.workflows.github import refusals, rendering
-from tests.support import REPO, podgate_in_process, require, run
+from podgate.workflows.github import concluding, refusals, rendering
+from tests.support import REPO, git, podgate_in_process, require, run
 
 BASE = "version: 1\nworkflows: {install: .}\n"
 HOSTILE = """
@@ -69,6 +70,45 @@ def test_the_pod_template_has_the_gpus_and_shared_memory():
     assert pod["containers"][0]["resources"] == {"limits": {"amd.com/gpu": 2}}
     assert pod["volumes"][0]["emptyDir"] == {"medium": "Memory", "sizeLimit": "8Gi"}
     assert pod["shareProcessNamespace"] is True
+    assert pod["tolerations"] == [{"key": "amd.com/gpu", "operator": "Exists", "effect": "NoSchedule"}]
+
+
+ARC = BASE + "registry: ghcr.io/a/ci\ntargets:\n  a: {image: cpu, runs-on: set, runner: arc}\n"
+
+
+def test_an_arc_shard_s_step_ends_before_its_job_after_the_slowest_pull(write, monkeypatch):
+    call = rendered(write, monkeypatch, ARC)["podgate-per-commit.yml"]["jobs"]["test-a"]
+    shard = json.loads(call["with"]["shards"])[0]
+    assert int(shard["budget"][:-1]) < shard["step-minutes"] < shard["job-minutes"] - refusals.IMAGE_MINUTES
+
+
+def test_git_works_in_an_arc_pod_s_checkout(tmp_path, write, monkeypatch):
+    steps = rendered(write, monkeypatch, ARC)["podgate-test.yml"]["jobs"]["shard"]["steps"]
+    git(tmp_path, "init")
+    pod = {
+        "GIT_TEST_ASSUME_DIFFERENT_OWNER": 1,
+        "GIT_CONFIG_NOSYSTEM": 1,
+        "GIT_CONFIG_GLOBAL": tmp_path / "gitconfig",
+        "GITHUB_WORKSPACE": tmp_path,
+    }
+    assert "safe.directory" in run(["git", "status"], cwd=tmp_path, **pod).stderr
+    before = [each["run"] for each in steps[:-2] if "run" in each]
+    assert run(["bash", "-ec", "\n".join([*before, "git status"])], cwd=tmp_path, **pod).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "who"),
+    [
+        ("install: .", "install: ., cpu-runs-on: LABEL", "workflows.cpu-runs-on"),
+        ("install: .", "install: ., build-runs-on: LABEL", "workflows.build-runs-on"),
+        ("install: .", "install: ., drain: {command: x, runs-on: LABEL}", "workflows.drain"),
+        ("targets:", "targets:\n  b: {runner: host, runs-on: LABEL}", "b"),
+    ],
+)
+def test_a_job_with_no_container_on_an_arc_scale_set_is_doubted(write, old, new, who):
+    for label, doubted in {"set": [who], "other": []}.items():
+        settings = config.load(write("podgate.yaml", ARC.replace(old, new.replace("LABEL", label))))
+        assert [each.split()[0] for each in refusals.doubts(settings, jobs.by_schedule(settings))] == doubted
 
 
 def test_an_arc_pod_asks_for_the_resource_that_the_config_names(tmp_path, write):
@@ -90,6 +130,29 @@ def test_with_no_known_source_podgate_is_installed_from_a_variable(tmp_path, wri
     (step,) = (each for each in workflow["jobs"]["plan"]["steps"] if "Install" in each.get("name", ""))
     unset = run(["bash", "-ec", step["run"]], PODGATE_INSTALL="", RUNNER_TEMP=tmp_path)
     assert (unset.returncode != 0, "workflows.install" in unset.stderr) == (True, True)
+
+
+@pytest.mark.parametrize(("rendered_by", "drifted"), [(None, False), ("@b", False), ("@a", True)])
+def test_the_podgate_that_a_job_installs_finds_no_drift(tmp_path, write, monkeypatch, rendered_by, drifted):
+    def installed_at(commit):
+        source = commit and f"git+https://example.org/podgate{commit}"
+        monkeypatch.setattr(rendering.provenance, "git_requirement", lambda: source)
+
+    def drifts():
+        known = []
+        monkeypatch.setattr(concluding, "conclude", known.extend)
+        podgate_in_process("workflows", "step", "verdict", "--check", "podgate.yaml", cwd=tmp_path)
+        assert podgate_in_process("workflows", "render", "--check", cwd=tmp_path).returncode == len(known)
+        return bool(known)
+
+    text = "version: 1\ntargets: {a: {image: cpu, runs-on: x, suites: [rope]}}"
+    write("podgate.yaml", text)
+    installed_at(rendered_by)
+    assert podgate_in_process("workflows", "render", cwd=tmp_path).returncode == 0
+    installed_at("@b")
+    assert drifts() is drifted
+    write("podgate.yaml", text.replace("rope", "compile"))
+    assert drifts()
 
 
 def test_a_move_is_one_line_and_only_podgate_s_own_files_change(tmp_path, write):
@@ -134,6 +197,8 @@ def test_a_move_is_one_line_and_only_podgate_s_own_files_change(tmp_path, write)
             "one job to GitHub",
         ),
         ("suites:\n  rope: {budget: 321m}\ntargets: {a: {image: cpu, runs-on: ubuntu-24.04}}", 4, "320m"),
+        ("suites:\n  rope: {budget: 321m}\ntargets: {a: {image: cpu, runs-on: self-hosted}}", 4, "320m"),
+        (f"targets:\n  {'a' * 87}: {{image: cpu, runs-on: x}}", 4, "Shorten it by 1."),
         ("suites:\n  rope: {shards: 129}\ntargets: {a: &a {image: cpu, runs-on: x}, b: *a}", 4, "258 shards"),
     ],
 )
@@ -148,6 +213,12 @@ def rendered(write, monkeypatch, text):
     path = write("podgate.yaml", text)
     monkeypatch.chdir(path.parent)
     return {name: yaml.safe_load(each) for name, each in rendering.render(config.load(path)).items()}
+
+
+def test_the_longest_name_and_budget(write, monkeypatch):
+    text = BASE + f"targets: {{{'a' * 86}: {{image: cpu, runs-on: x, budget: 320m}}}}"
+    call = rendered(write, monkeypatch, text)["podgate-per-commit.yml"]["jobs"]["test-" + "a" * 86]
+    assert json.loads(call["with"]["shards"])[0]["job-minutes"] == 360
 
 
 @pytest.mark.parametrize("names", ["[IMAGE]", "[podgate_suite]", "[GITHUB_X]", "[a, A]"])

@@ -125,7 +125,7 @@ def test_the_retry_workflow_drains_and_then_reruns(repository):
     (folder / "verdict.json").write_text(json.dumps({"blame": "node", "shards": shards}))
     listing = repository.store / "api/repos/example/project/actions/artifacts"
     listing.parent.mkdir(parents=True)
-    listing.write_text('{"artifacts": []}')
+    listing.write_text('{"total_count": 0, "artifacts": []}')
     curl = repository.store / "bin" / "curl"
     curl.write_text('#!/bin/bash\necho "${@: -1}" >> "$STORE/drained"')
     curl.chmod(0o755)

@@ -2,10 +2,11 @@
 
 import io
 import json
+import os
 import shutil
 import threading
 import zipfile
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from datetime import datetime, timedelta, timezone
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -20,7 +21,7 @@ from podgate.cli.workflows import prepare
 from podgate.docker import container, engine, images
 from podgate.preflight.blame import Blame, Fault
 from podgate.preflight.process import Child
-from podgate.workflows.github import concluding, draining, planning, retrying
+from podgate.workflows.github import api, concluding, draining, planning, retrying
 from tests.support import podgate, podgate_in_process
 
 GHCR, OTHER, BUILD = "registry: ghcr.io/a/ci\n", "registry: example.org/ci\n", "build: make\n"
@@ -103,6 +104,24 @@ def test_a_build_on_the_host_fails_in_a_pipe(write):
         prepare._on_the_host(config.load(write("podgate.yaml", "version: 1\nbuild: false | cat")))
 
 
+def test_a_build_on_the_host_gets_the_runner_s_python_and_not_podgate_s(tmp_path, write, monkeypatch):
+    for name in ("temp/podgate", "tool", "tool-of-the-runner"):
+        write(f"{name}/bin/python3", f"#!/bin/sh\necho {name}").chmod(0o755)
+    tool, own = tmp_path / "tool", tmp_path / "tool-of-the-runner"
+    for name, value in {
+        "RUNNER_TEMP": tmp_path / "temp",
+        # As setup-python and the install step leave them.
+        "PATH": f"{tmp_path}/temp/podgate/bin:{tool}/bin:{tool}:{own}/bin:{os.environ['PATH']}",
+        "LD_LIBRARY_PATH": f"{tool}/lib:{own}/lib",
+        "pythonLocation": tool,
+        "Python3_ROOT_DIR": tool,
+    }.items():
+        monkeypatch.setenv(name, str(value))
+    build = "echo $(python3) $LD_LIBRARY_PATH ${Python3_ROOT_DIR-unset} > seen"
+    prepare._on_the_host(config.load(write("podgate.yaml", f"version: 1\nbuild: {build}")))
+    assert (tmp_path / "seen").read_text().split() == [own.name, f"{own}/lib", "unset"]
+
+
 def test_a_build_on_the_host_with_no_exit_status_fails(write, monkeypatch):
     # As where its keeper was killed, and so never told the status.
     monkeypatch.setattr(Child, "_take_line", lambda *_: None)
@@ -151,20 +170,20 @@ def test_what_is_rerun_and_blamed(blame, shards, event, attempt, rerun, nodes):
 
 
 class _Artifacts(BaseHTTPRequestHandler):
-    """One artifact a page. An archive is a redirect, and one of no nodes is lost."""
+    """One artifact a page. An archive is in a store that takes no token, and one of no nodes is lost."""
 
     def do_GET(self):
         claims, at = self.server.claims, int("".join(filter(str.isdecimal, self.path.split("100")[-1])) or 0)
         nodes, hours, repository = claims[at]
         status, headers, body = 200, {}, io.BytesIO()
         if self.path.startswith("/blob/"):
-            status = 200 if nodes else 500
+            status = 400 if self.headers["Authorization"] else 200 if nodes else 500
             with zipfile.ZipFile(body, "w") as archive:
                 archive.writestr("nodes.json", json.dumps({"nodes": list(nodes)}))
         elif self.headers["Authorization"] != "Bearer token":
             status = 401
         elif self.path == f"/repos/o/r/actions/artifacts/{at}/zip":
-            status, headers = 302, {"Location": f"/blob/{at}?signature"}
+            status, headers = 302, {"Location": f"{self.server.store}/blob/{at}?signature"}
         elif self.path.startswith("/repos/o/r/actions/artifacts?name=podgate-blamed&per_page=100"):
             artifact = {
                 "id": at,
@@ -184,6 +203,17 @@ class _Artifacts(BaseHTTPRequestHandler):
         self.wfile.write(body.getvalue())
 
 
+@contextmanager
+def artifacts(claims, store=None):
+    with HTTPServer(("127.0.0.1", 0), _Artifacts) as server:
+        server.claims, server.store = claims, store
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
 @pytest.mark.parametrize(
     ("others", "nodes", "said"),
     [
@@ -191,22 +221,21 @@ class _Artifacts(BaseHTTPRequestHandler):
         ([("b", 1, 1), ("c", 23, 1)], [], "more than 2 nodes"),
         ([("b", 1, 1), ("c", 25, 1)], ["a"], "Draining a."),
         ([("bc", 1, 2)], ["a"], "Draining a."),
-        ([("", 1, 1)], [], "zip answered 500"),
+        ([("", 1, 1)], [], "127.0.0.1 answered 500"),
     ],
     ids=["within", "past", "yesterday's", "a fork's", "unreadable"],
 )
-def test_all_runs_share_the_allowance_of_drained_nodes(tmp_path, monkeypatch, others, nodes, said):
+def test_all_runs_share_the_allowance_of_drained_nodes(tmp_path, monkeypatch, capsys, others, nodes, said):
     monkeypatch.chdir(tmp_path)
     draining.claim(["a"])
-    with HTTPServer(("127.0.0.1", 0), _Artifacts) as server:
-        server.claims = [("a", 0, 1), *others]
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        monkeypatch.setenv("GITHUB_API_URL", f"http://127.0.0.1:{server.server_port}")
-        for name, value in {"GITHUB_REPOSITORY": "o/r", "GITHUB_TOKEN": "token", "no_proxy": "*"}.items():
-            monkeypatch.setenv(name, value)
+    monkeypatch.setattr(api, "time", SimpleNamespace(sleep=float))
+    claims = [("a", 0, 1), *others]
+    with artifacts(claims) as store, artifacts(claims, store) as url:
+        for name, value in {"API_URL": url, "REPOSITORY": "o/r", "TOKEN": "token"}.items():
+            monkeypatch.setenv(f"GITHUB_{name}", value)
         allowed, reason = draining.allowed(2)
-        server.shutdown()
-    assert (allowed, said in reason, "signature" in reason) == (nodes, True, False)
+    assert (allowed, said in reason) == (nodes, True)
+    assert "signature" not in reason + capsys.readouterr().out
 
 
 def test_a_run_that_blames_too_many_drains_none_and_tells_the_others(tmp_path, write, monkeypatch):

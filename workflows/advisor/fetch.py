@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 from podgate.preflight.blame import Blame, Fault, UsageError
 from podgate.preflight.documents import FORMAT, write_atomically
-from podgate.workflows.advisor.api import Api, NotFound
+from podgate.workflows.github.api import Api, NotFound, Unavailable
 
 _SEARCH_CAP = 1000
 _RUN_KEYS = ("id", "name", "event", "head_sha", "head_branch", "run_attempt", "created_at", "updated_at")
@@ -46,6 +46,9 @@ def fetch(
                     counts[_store(api, root, run, out / f"run-{int(run['id'])}.json")] += 1
                     if len(seen) % 200 == 0:
                         tell(f"{len(seen):,} runs, at {run['created_at']}")
+    except Unavailable as error:
+        remedy = "Run it again, perhaps with a longer --max-wait: what was fetched is kept."
+        raise Fault(error.blame, f"{error} {remedy}") from error
     except (LookupError, TypeError, AttributeError, ValueError, OverflowError) as error:
         raise UsageError("The answer is not in the form of GitHub's API. Check GITHUB_API_URL.") from error
     return counts

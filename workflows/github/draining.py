@@ -15,20 +15,20 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
-import requests
-
+from podgate.preflight.blame import UsageError
+from podgate.preflight.console import say
 from podgate.preflight.documents import FORMAT, write_json
-from podgate.preflight.text import one_line, redact
+from podgate.preflight.text import inert, one_line, redact
 
 from . import context
+from .api import Api, Unavailable
 
 ARTIFACT = "podgate-blamed"
 _FILE = "nodes.json"
 _WINDOW = timedelta(days=1)
-_TIMEOUT_S = 30
+_MAX_WAIT_S = 60
 _LIMIT_BYTES = 1 << 16
-# requests' own errors are among OSError's.
-_UNREADABLE = (OSError, ValueError, LookupError, TypeError, zipfile.BadZipFile, zlib.error)
+_UNREADABLE = (Unavailable, UsageError, ValueError, LookupError, TypeError, zipfile.BadZipFile, zlib.error)
 
 
 def claim(nodes: Sequence[str]) -> None:
@@ -46,34 +46,24 @@ def allowed(most: int) -> tuple[list[str], str]:
                 cause = f"a day's runs have blamed more than {most} nodes. Look for a common cause"
                 return [], one_line(f"Draining none: {cause}: {', '.join(sorted(blamed))}.")
     except _UNREADABLE as error:
-        cause = one_line(redact(str(error)))
+        cause = one_line(redact(str(error))).rstrip(".")
         return [], f"Draining none, as what other runs blamed cannot be read: {cause}. Re-run this workflow."
     return own, f"Draining {', '.join(own)}."
 
 
 def _blamed_today() -> Iterator[str]:
-    base = f"{context.variable('GITHUB_API_URL')}/repos/{context.variable('GITHUB_REPOSITORY')}/actions"
+    env = {name: context.variable(name) for name in ("GITHUB_API_URL", "GITHUB_TOKEN")}
+    api = Api(env, _MAX_WAIT_S, lambda text: say(inert(text)))
+    listing = f"/repos/{context.variable('GITHUB_REPOSITORY')}/actions/artifacts"
     since = f"{datetime.now(timezone.utc) - _WINDOW:%Y-%m-%dT%H:%M:%SZ}"
-    url: str | None = f"{base}/artifacts?name={ARTIFACT}&per_page=100"
-    while url:
-        page = _get(url)
-        for each in page.json()["artifacts"]:
+    for _, page in api.pages(listing, "artifacts", name=ARTIFACT):
+        for each in page:
             run = each["workflow_run"]
             # A fork's pull request can upload under any name.
             if each["created_at"] < since or run["head_repository_id"] != run["repository_id"]:
                 continue
             if each["expired"] or each["size_in_bytes"] > _LIMIT_BYTES:
                 continue
-            archive = zipfile.ZipFile(io.BytesIO(_get(f"{base}/artifacts/{each['id']}/zip").content))
+            archive = zipfile.ZipFile(io.BytesIO(api.download(f"{listing}/{each['id']}/zip")))
             with archive, archive.open(_FILE) as file:
                 yield from map(str, json.loads(file.read(_LIMIT_BYTES))["nodes"])
-        url = page.links.get("next", {}).get("url")
-
-
-def _get(url: str) -> requests.Response:
-    """An archive is a redirect to another host, to which requests does not take the token."""
-    headers = {"Authorization": f"Bearer {context.variable('GITHUB_TOKEN')}"}
-    reply = requests.get(url, headers=headers, timeout=_TIMEOUT_S)
-    if not reply.ok:  # Its own message would show the archive's signed address.
-        raise OSError(f"{url} answered {reply.status_code}")
-    return reply

@@ -15,8 +15,9 @@ from podgate.workflows.jobs import TargetJobs
 MOST_JOBS = 256
 # Beside a shard's budget: to get its image, and then to upload its report.
 IMAGE_MINUTES, UPLOAD_MINUTES = 30, 10
-# GitHub's own runners stop a job then. On any other, its token expires.
-_HOSTED_MINUTES, _TOKEN_MINUTES = 6 * 60, 24 * 60
+# For a job on GitHub's own runners, and for a step on any.
+_MOST_MINUTES = 6 * 60
+_LONGEST_JOB_ID = 99
 _TAKEN = r"GITHUB_.*|IMAGE|DRAIN|PODGATE_(?!REGISTRY_).*"
 
 
@@ -69,6 +70,26 @@ def doubts(config: Config, schedules: Mapping[str, Sequence[TargetJobs]]) -> Ite
     builder = config.workflows.build_runs_on or config.workflows.cpu_runs_on
     if large and (config.registry or config.build) and is_hosted(builder):
         yield f"{builder[0]} has little disk for {', '.join(sorted(large))}. Set workflows.build-runs-on."
+    yield from _bare_jobs_on_arc(config, [target for targets in schedules.values() for target in targets])
+
+
+def _bare_jobs_on_arc(config: Config, targets: Sequence[TargetJobs]) -> Iterator[str]:
+    """By default, a scale set in a Kubernetes mode fails each job that has no container."""
+    settings = config.workflows
+    bare = [
+        ("workflows.cpu-runs-on", settings.cpu_runs_on),
+        ("workflows.build-runs-on", settings.build_runs_on),
+        ("workflows.drain", settings.drain.runs_on if settings.drain else ()),
+    ]
+    scale_sets = []
+    for target in targets:
+        for suite in target.suites:
+            if target.settings.runner == "arc":
+                scale_sets.append(set(suite.settings.runs_on))
+            else:
+                bare.append((target.name, suite.settings.runs_on))
+    for name in dict.fromkeys(name for name, labels in bare if set(labels) in scale_sets):
+        yield f"{name} has the runners of a `runner: arc` target, which refuse a job with no container."
 
 
 def _check_target(target: TargetJobs, config: Config) -> None:
@@ -76,13 +97,14 @@ def _check_target(target: TargetJobs, config: Config) -> None:
     for suite in target.suites:
         if not suite.settings.runs_on:
             raise _error(target, f"has no `runs-on` for {suite.name}. Give the labels of its runners.")
-        limit = _HOSTED_MINUTES if is_hosted(suite.settings.runs_on) else _TOKEN_MINUTES
-        if suite.budget_s > (most := limit - IMAGE_MINUTES - UPLOAD_MINUTES) * 60:
+        if suite.budget_s > (most := _MOST_MINUTES - IMAGE_MINUTES - UPLOAD_MINUTES) * 60:
             cause = f"GitHub would end {suite.name} before its budget. Use at most {most}m, and more shards."
             source = suite.settings.sources.get("budget")
             raise source.error(cause) if source else _error(target, cause)
     if not (target.name + "".join(suite.name for suite in target.suites)).isascii():
         raise _error(target, "GitHub's jobs need names in ASCII. Rename it, or its suites.")
+    if (over := len(f"promote-{job_id(target.name)}") - _LONGEST_JOB_ID) > 0:
+        raise _error(target, f"is too long a name for GitHub's jobs. Shorten it by {over}.")
     if runner != "host" and not target.settings.image:
         raise _error(target, "has no `image`. Name one, or use the runner's own torch with `runner: host`.")
     if runner == "arc" and not (target.image and config.registry):

@@ -33,12 +33,13 @@ ACTIONS = {
 LIGHT_DEPENDENCIES = ("click", "docker", "jinja2", "pyyaml", "rich")
 
 
-def render(config: Config) -> dict[str, str]:
-    """By file name."""
+def render(config: Config, *, pins_itself: bool = True) -> dict[str, str]:
+    """By file name. Without `pins_itself`, as a podgate would that was not installed from git."""
     schedules = jobs.by_schedule(config)
     check(config, schedules)
     targets = [target for each in schedules.values() for target in each]
     templates, settings = _templates(config), config.workflows
+    templates.globals["install_source"] = install_source(config) if pins_itself else settings.install
     found = {}
     for schedule, owed in schedules.items():
         found[f"podgate-{schedule}.yml"] = templates.get_template("schedule.yml").render(
@@ -61,7 +62,9 @@ def render(config: Config) -> dict[str, str]:
     if pods := _pods(config, [target for target in targets if target.settings.runner == "arc"]):
         # Not .yml, which GitHub would take for a workflow.
         size = jobs.quantity(config.docker.shm_size)
-        found["podgate-arc.configmap"] = templates.get_template("arc.yml").render(pods=pods, shm_size=size)
+        found["podgate-arc.configmap"] = templates.get_template("arc.yml").render(
+            pods=pods, shm_size=size, image_s=IMAGE_MINUTES * 60
+        )
     return {name: text.lstrip("\n") for name, text in found.items()}
 
 
@@ -80,7 +83,6 @@ def _templates(config: Config) -> jinja2.Environment:
     logins = ("PODGATE_REGISTRY_USER", "PODGATE_REGISTRY_PASSWORD") if host not in (None, "ghcr.io") else ()
     templates.globals.update(
         actions=ACTIONS,
-        install_source=install_source(config),
         light_dependencies=" ".join(LIGHT_DEPENDENCIES),
         config_path=os.path.relpath(config.path or "podgate.yaml"),
         cpu_runs_on=config.workflows.cpu_runs_on,
@@ -107,6 +109,8 @@ def install_source(config: Config) -> str | None:
 
 def _target(target: TargetJobs, config: Config) -> dict[str, Any]:
     settings, shards = config.workflows, []
+    # A job's container is pulled before its steps. The step must still end first, or no report is uploaded.
+    spare = UPLOAD_MINUTES // 2 if target.settings.runner == "arc" else IMAGE_MINUTES
     for suite in target.suites:
         minutes, count = math.ceil(suite.budget_s / 60), suite.settings.shards
         for index in range(1, count + 1):
@@ -117,7 +121,7 @@ def _target(target: TargetJobs, config: Config) -> dict[str, Any]:
                     "of": count,
                     "runs-on": suite.settings.runs_on,
                     "budget": f"{minutes}m",
-                    "step-minutes": minutes + IMAGE_MINUTES,
+                    "step-minutes": minutes + spare,
                     "job-minutes": minutes + IMAGE_MINUTES + UPLOAD_MINUTES,
                 }
             )

@@ -40,8 +40,8 @@ def command(
     from podgate.preflight.console import say
     from podgate.preflight.documents import require_writable
     from podgate.preflight.text import counted, inert, redact
-    from podgate.workflows.advisor.api import Api
     from podgate.workflows.advisor.fetch import fetch
+    from podgate.workflows.github.api import Api
 
     def tell(text: str) -> None:
         say(inert(text), to_stderr=True)

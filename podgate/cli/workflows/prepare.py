@@ -99,9 +99,11 @@ def _on_the_host(config: Config) -> str:
     from podgate.docker.project import build_command
     from podgate.preflight.process import Child
     from podgate.preflight.text import inert, redact
+    from podgate.workflows.github import context
 
     if config.build:
-        with Child.command(["sh", *build_command(config.build)], cwd=str(config.folder)) as child:
+        argv = ["sh", *build_command(config.build)]
+        with Child.command(argv, context.runners_own_variables(), str(config.folder)) as child:
             child.wait(math.inf)
         say(inert(redact(child.output())))
         if child.returncode != 0:

@@ -36,7 +36,7 @@ def render(engine: str, out: Path | None, check: bool, config_path: Path | None)
     from podgate.workflows import output
 
     folder = out or FOLDERS[engine]
-    found = changes(engine, folder, config_path)
+    found = (drift if check else changes)(engine, folder, config_path)
     if engine == "github" and not check:
         _warn(config_path)
     for change in found:
@@ -77,3 +77,19 @@ def changes(engine: str, folder: Path, config_path: Path | None) -> list[Change]
 
     renderer = {"github": rendering.render, "kubernetes": kubernetes.render}[engine]
     return output.changes(folder, engine, renderer(config.load(config_path)))
+
+
+def drift(engine: str, folder: Path, config_path: Path | None) -> list[Change]:
+    """Files that install podgate from a variable hold for any podgate, also the one that they install."""
+    from podgate import config
+    from podgate.workflows import output
+    from podgate.workflows.github import rendering
+
+    found = changes(engine, folder, config_path)
+    if found and engine == "github":
+        by_variable = rendering.render(config.load(config_path), pins_itself=False)
+        return min(
+            (found, output.changes(folder, engine, by_variable)),
+            key=lambda these: sum(len(change.diff()) for change in these),
+        )
+    return found

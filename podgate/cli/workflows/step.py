@@ -39,12 +39,12 @@ def verdict(config_path: Path | None) -> None:
     from podgate.runner.results import Problem
     from podgate.workflows.github import concluding
 
-    from .render import FOLDERS, changes
+    from .render import FOLDERS, drift
 
     problems = []
     try:
-        if config_path and (drift := changes("github", FOLDERS["github"], config_path)):
-            say(inert("".join(change.diff() for change in drift)))
+        if config_path and (changes := drift("github", FOLDERS["github"], config_path)):
+            say(inert("".join(change.diff() for change in changes)))
             raise UsageError(
                 f"The workflows are not what {config_path} says. Run `podgate workflows render`."
             )

@@ -1,6 +1,8 @@
-# Pod templates for actions-runner-controller in its kubernetes mode, which ignores `container.options`.
-# Apply this in the runners' namespace, mount it in each scale set's runner container, and set
-# ACTIONS_RUNNER_CONTAINER_HOOK_TEMPLATE there to the file for that scale set.
+# Pod templates for actions-runner-controller in its Kubernetes modes, which ignore `container.options`.
+# Apply this in the runners' namespace, mount it in each scale set's runner container, and set there:
+#   ACTIONS_RUNNER_CONTAINER_HOOK_TEMPLATE      the file for that scale set
+#   ACTIONS_RUNNER_PREPARE_JOB_TIMEOUT_SECONDS  << image_s >>, or a pod has 10 minutes to get its GPUs and its image
+#   ACTIONS_RUNNER_USE_KUBE_SCHEDULER           true, or in `kubernetes` mode a pod fails where the GPUs are busy
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -10,6 +12,10 @@ data:
   << pod.file | scalar >>: |
     spec:
       shareProcessNamespace: true  # For an init process. The job's own first process reaps no orphans.
+<% if pod.resource %>
+      tolerations:
+        - {key: << pod.resource >>, operator: Exists, effect: NoSchedule}
+<% endif %>
       containers:
         - name: $job
           env:

@@ -123,6 +123,9 @@ jobs:
 <% if registry %>
 << steps.login("inputs.image" if registry == "ghcr.io" else "env.PODGATE_PUSH == 'true'") >>
 <% endif %>
+<% elif runner == "arc" %>
+      - name: Let the project use git in a folder that the runner's user owns
+        run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
 <% elif runner == "host" %>
       - name: Install podgate beside the runner's torch
         # Twice, as pip keeps another commit that has the same version.
@@ -143,7 +146,9 @@ jobs:
       - name: Preflight and tests
         id: tests
         timeout-minutes: ${{ matrix.step-minutes }}
+<% if runner != "arc" %>
         # With exec, a cancellation's signal reaches podgate, which then writes its report.
+<% endif %>
         run: >-
           exec << {"docker": 'podgate docker run "$PODGATE_IMAGE"', "arc": "podgate run", "host": "python3 -m podgate run"}[runner] >> --skip-build
           "$PODGATE_SUITE" --shard "$PODGATE_SHARD" --target "$PODGATE_TARGET" --config "$PODGATE_CONFIG"

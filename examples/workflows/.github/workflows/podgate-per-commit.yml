@@ -117,8 +117,8 @@ jobs:
       commit: ${{ needs.plan.outputs.commit }}
       plan: ${{ needs.plan.outputs.artifact }}
       shards: >-
-        [{"suite": "rope", "shard": 1, "of": 1, "runs-on": ["mi300-x2"], "budget": "60m", "step-minutes": 90, "job-minutes": 100},
-        {"suite": "distributed", "shard": 1, "of": 1, "runs-on": ["mi300-x2"], "budget": "60m", "step-minutes": 90, "job-minutes": 100}]
+        [{"suite": "rope", "shard": 1, "of": 1, "runs-on": ["mi300-x2"], "budget": "60m", "step-minutes": 65, "job-minutes": 100},
+        {"suite": "distributed", "shard": 1, "of": 1, "runs-on": ["mi300-x2"], "budget": "60m", "step-minutes": 65, "job-minutes": 100}]
 
   verdict:
     # Make this the only required check. It must run whatever happened: a skipped job counts as a success.

@@ -118,6 +118,8 @@ jobs:
         with:
           ref: ${{ inputs.commit }}
           persist-credentials: false
+      - name: Let the project use git in a folder that the runner's user owns
+        run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
       - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
         with:
           name: ${{ inputs.plan }}
@@ -129,7 +131,6 @@ jobs:
       - name: Preflight and tests
         id: tests
         timeout-minutes: ${{ matrix.step-minutes }}
-        # With exec, a cancellation's signal reaches podgate, which then writes its report.
         run: >-
           exec podgate run --skip-build
           "$PODGATE_SUITE" --shard "$PODGATE_SHARD" --target "$PODGATE_TARGET" --config "$PODGATE_CONFIG"

@@ -19,12 +19,18 @@ from podgate.preflight.text import MASK, one_line
 _TIMEOUT_S = 60
 _TRIES = 6
 _PAGE, _SMALL_PAGE = 100, 25
-_RESUME = "Run it again: what was fetched is kept."
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")
 
 
 class NotFound(UsageError):
     pass
+
+
+class Unavailable(Fault):
+    """GitHub is down, or asks for too long a wait. The caller adds the remedy."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(Blame.UNKNOWN, cause)
 
 
 class Api:
@@ -65,33 +71,42 @@ class Api:
             link = re.search(r'<([^>]*)>\s*;\s*rel="next"', headers.get("Link", ""))
             url = self._follow(url, link[1]) if link else None
 
-    def _follow(self, url: str, reference: str) -> str:
+    def download(self, path: str) -> bytes:
+        """An archive, for which GitHub redirects to a signed address on another host."""
+        return self._get(self._base + path, may_leave=True)[0]
+
+    def _is_own(self, url: str) -> bool:
+        return urlsplit(url)[:2] == urlsplit(self._base)[:2]
+
+    def _follow(self, url: str, reference: str, may_leave: bool = False) -> str:
         target = urljoin(url, reference)
-        if urlsplit(target)[:2] != urlsplit(self._base)[:2]:
+        if not (self._is_own(target) or (may_leave and urlsplit(target).scheme == urlsplit(url).scheme)):
             raise UsageError(
                 f"{self._base} points to another host, which is not followed. Check GITHUB_API_URL."
             )
         return target
 
-    def _get(self, url: str) -> tuple[bytes, Message]:
-        sent = {"Accept": "application/vnd.github+json", "User-Agent": f"podgate/{__version__}"}
-        if self._token:
-            sent["Authorization"] = f"Bearer {self._token}"
+    def _get(self, url: str, may_leave: bool = False) -> tuple[bytes, Message]:
         for attempt in range(_TRIES):
             wait_s = 2.0**attempt
+            sent = {"Accept": "application/vnd.github+json", "User-Agent": f"podgate/{__version__}"}
+            if self._token and self._is_own(url):
+                sent["Authorization"] = f"Bearer {self._token}"
+            # Never the whole address, which may be signed.
+            server = self._base if self._is_own(url) else self._safe(urlsplit(url).hostname or "")
             try:
                 with self._opener.open(
                     urllib.request.Request(url, headers=sent), timeout=_TIMEOUT_S
                 ) as reply:
                     status, headers, body = reply.status, reply.headers, reply.read()
             except (OSError, http.client.HTTPException) as error:
-                cause = f"no answer from {self._base}: {self._safe(str(error))}"
+                cause = f"no answer from {server}: {self._safe(str(error))}"
             else:
                 if status == 200:
                     return body, headers
-                cause = f"{self._base} answered {status}: {self._safe(_message(body))}"
+                cause = f"{server} answered {status}: {self._safe(_message(body))}"
                 if status in (301, 302, 307, 308):
-                    url = self._follow(url, headers.get("Location", ""))
+                    url = self._follow(url, headers.get("Location", ""), may_leave)
                     continue
                 if (limit_s := _rate_limit_s(status, headers, cause, attempt)) is not None:
                     wait_s = limit_s
@@ -101,14 +116,14 @@ class Api:
                 elif status < 500:
                     remedy = "Check the names, and that GITHUB_TOKEN may read the repository's Actions."
                     raise (NotFound if status in (404, 410) else UsageError)(f"{cause}. {remedy}")
-                elif status in (502, 504):
+                elif status in (502, 504) and not may_leave:
                     url = _in_small_pages(url)
             if wait_s > self._max_wait_s:
-                raise Fault(Blame.UNKNOWN, f"{cause}, and {wait_s:.0f} s is more than --max-wait. {_RESUME}")
+                raise Unavailable(f"{cause}, and {wait_s:.0f} s is too long to wait.")
             if attempt + 1 < _TRIES:
                 self._tell(f"{cause}; waiting {wait_s:.0f} s")
                 time.sleep(wait_s)
-        raise Fault(Blame.UNKNOWN, f"{cause}, after {_TRIES} tries. {_RESUME}")
+        raise Unavailable(f"{cause}, after {_TRIES} tries.")
 
     def _safe(self, text: str) -> str:
         return one_line(text.replace(self._token, MASK) if self._token else text, 200)
