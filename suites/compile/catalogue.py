@@ -5,16 +5,18 @@ from __future__ import annotations
 import ast
 import difflib
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
+from podgate.compilecheck import Kind
+
 BUILT_IN = Path(__file__).parent / "cases"
 PLATFORMS = ("cpu", "cuda", "rocm")
-_DECLARED = ("BUG", "FIXED_IN", "PLATFORMS", "TIER")
+_DECLARED = ("BUG", "FIXED_IN", "SHOWS_AS", "PLATFORMS", "TIER")
 
 
 class CatalogueError(Exception):
@@ -29,6 +31,7 @@ class Entry:
     fixed_in: Mapping[str, Version] = field(default_factory=dict)
     platforms: tuple[str, ...] = PLATFORMS
     full: bool = False
+    shows_as: Mapping[str, frozenset[Kind]] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -41,6 +44,20 @@ class Entry:
         if platform not in self.fixed_in:
             return True
         return Version(torch_version.partition("+")[0]) < self.fixed_in[platform]
+
+    def unexplained(self, platform: str, found: Iterable[Kind]) -> list[Kind]:
+        """The kinds of finding that this bug is not known to cause, and which it must not excuse."""
+        kinds = list(dict.fromkeys(found))
+        if not self.shows_as:
+            return []
+        if platform not in self.shows_as:
+            # Other kernels may spread one wrong result further, but seldom turn it into a crash.
+            crashes = any(Kind.CRASH in each for each in self.shows_as.values())
+            return [kind for kind in kinds if kind is Kind.CRASH and not crashes]
+        known = self.shows_as[platform]
+        if known.intersection(kinds):  # A read of the wrong memory may differ from run to run.
+            known |= {Kind.NONDETERMINISM}
+        return [kind for kind in kinds if kind not in known]
 
 
 def entries(folders: Sequence[Path], fatal: Sequence[str] = ()) -> list[Entry]:
@@ -91,7 +108,16 @@ def read(path: Path) -> Entry:
             versions[platform] = Version(version.partition("+")[0])
         except InvalidVersion:
             require(False, "FIXED_IN", form)
-    return Entry(path, link, versions, tuple(platforms), tier == "full")
+    shows_as, names = values.get("SHOWS_AS", {}), [each.value for each in Kind]
+    form = f'kinds by platform, such as {{"cuda": ["grad"]}}, beside a BUG. The kinds are {", ".join(names)}'
+    require(isinstance(shows_as, dict) and (link or not shows_as), "SHOWS_AS", form)
+    kinds = {}
+    for platform, given in shows_as.items():
+        given = [given] if isinstance(given, str) else given
+        require(platform in PLATFORMS and isinstance(given, (list, tuple)) and given, "SHOWS_AS", form)
+        require(all(each in names for each in given), "SHOWS_AS", form)
+        kinds[platform] = frozenset(map(Kind, given))
+    return Entry(path, link, versions, tuple(platforms), tier == "full", kinds)
 
 
 def _declarations(path: Path) -> tuple[dict[str, Any], dict[str, int]]:

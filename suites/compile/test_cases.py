@@ -1,4 +1,4 @@
-"""Correct programs must match eager. A known bug is red only once it is fixed, or where it is made fatal."""
+"""Correct programs must match eager. An open bug is excused, in its known form, unless it is made fatal."""
 
 from __future__ import annotations
 
@@ -39,6 +39,8 @@ def test_known_bug(entry: Entry, examiner: Examiner, request: pytest.FixtureRequ
         cause = f"is back after its fix in {entry.fixed_in[platform]}"
     elif {entry.name, "all"} & set(request.config.getoption("fatal")):
         cause = "is still present, and is set to be fatal"
+    elif other := entry.unexplained(platform, (finding.kind for finding in report.findings)):
+        cause = f"does not explain the {' and '.join(kind.value for kind in other)} finding, by its SHOWS_AS"
     else:
         kinds = ", ".join(dict.fromkeys(finding.kind.value for finding in report.findings))
         pytest.xfail(f"known upstream bug ({kinds}), still in {here}: {entry.link}")

@@ -84,6 +84,7 @@ def inputs(): return (torch.ones(3),)
 """
 RIGHT, WRONG, BUG = "graph(*args)", "[graph(*args)[0] * 2]", "BUG = 'https://example.org/1'"
 FIXED = BUG + "\nFIXED_IN = {'cpu': '2.0.0'}"
+AS_VALUE = BUG + "\nSHOWS_AS = {'cpu': 'value'}"
 # name: (declarations, what compiled code does, outcome, part of its message). They run in this order.
 TEAM = {
     "a_changes_a_setting": ("torch.set_default_dtype(torch.float64)", RIGHT, "passed", ""),
@@ -92,6 +93,8 @@ TEAM = {
     "is_open": (BUG, WRONG, "xfailed", "(value), still in torch"),
     "is_open_here": (BUG + "\nFIXED_IN = {'rocm': '2.0.0'}", WRONG, "xfailed", "https://example.org/1"),
     "kills": (BUG, "os.kill(os.getpid(), signal.SIGFPE)", "xfailed", "(crash)"),
+    "is_as_known": (AS_VALUE, WRONG, "xfailed", "(value)"),
+    "hides_another": (AS_VALUE, "[graph(*args)[0].double()]", "failed", "does not explain the dtype finding"),
     "is_gone": (BUG, RIGHT, "xpassed", "gone in torch"),
     "is_fixed": (FIXED, RIGHT, "passed", ""),
     "is_back": (FIXED, WRONG, "failed", "is back after its fix in 2.0.0"),
@@ -149,6 +152,31 @@ def test_a_bug_is_open_until_its_fix_on_that_platform(write, platform, version, 
 
 
 @pytest.mark.parametrize(
+    ("shows_as", "platform", "found", "unexplained"),
+    [
+        ({}, "cpu", "crash value", ""),
+        ({"cpu": ["grad"]}, "cpu", "grad grad", ""),
+        ({"cpu": ["grad"]}, "cpu", "grad value value", "value"),
+        ({"cpu": ["grad"]}, "cpu", "grad nondeterminism", ""),
+        ({"cpu": ["grad"]}, "cpu", "nondeterminism", "nondeterminism"),
+        ({"cpu": ["grad"]}, "rocm", "grad value", ""),
+        ({"cpu": ["grad"]}, "rocm", "grad crash", "crash"),
+        ({"cpu": ["grad"], "cuda": ["crash"]}, "rocm", "crash", ""),
+        ({"cpu": ["grad"], "cuda": ["crash"]}, "cpu", "crash", "crash"),
+    ],
+)
+def test_an_open_bug_excuses_only_its_known_form(write, shows_as, platform, found, unexplained):
+    entry = catalogue.read(write("case.py", f"{BUG}\nSHOWS_AS = {shows_as}"))
+    assert entry.unexplained(platform, map(Kind, found.split())) == unexplained.split()
+
+
+def test_each_built_in_bug_says_how_it_shows():
+    still_seen = [entry for entry in ENTRIES.values() if entry.is_open("cuda", "2.11.0")]
+    assert still_seen
+    assert [entry.name for entry in still_seen if not entry.shows_as] == []
+
+
+@pytest.mark.parametrize(
     ("files", "fatal", "message"),
     [
         ({"a.py": "TIER = 'nightly'"}, [], "a.py:1: TIER is 'nightly'"),
@@ -156,6 +184,10 @@ def test_a_bug_is_open_until_its_fix_on_that_platform(write, platform, version, 
         ({"a.py": "FIXED_IN = {'cpu': '2.13'}"}, [], "beside a BUG"),
         ({"a.py": BUG + "\nFIXED_IN = {'cpu': 2.10}"}, [], "a.py:2: FIXED_IN is"),
         ({"a.py": BUG + "\nFIXED_IN = {'cpu': 'soon'}"}, [], "a.py:2: FIXED_IN is"),
+        ({"a.py": "SHOWS_AS = {'cpu': ['grad']}"}, [], "beside a BUG"),
+        ({"a.py": BUG + "\nSHOWS_AS = ['grad']"}, [], "a.py:2: SHOWS_AS is"),
+        ({"a.py": BUG + "\nSHOWS_AS = {'cpu': []}"}, [], "a.py:2: SHOWS_AS is"),
+        ({"a.py": BUG + "\nSHOWS_AS = {'cpu': ['gradient']}"}, [], "The kinds are value, grad"),
         ({"a.py": "BUG = link()"}, [], "Write it as a literal"),
         ({"a.py": "\ndef fn(:"}, [], "a.py:2: invalid syntax"),
         ({"a.txt": ""}, [], "holds no case file"),

@@ -7,6 +7,7 @@ from torch import Tensor
 
 BUG = "https://github.com/pytorch/pytorch/issues/174963"
 FIXED_IN = {"cpu": "2.13.0"}
+SHOWS_AS = {"cpu": ["value"]}
 TIER = "full"
 
 

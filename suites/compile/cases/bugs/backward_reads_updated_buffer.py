@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 BUG = "https://github.com/pytorch/pytorch/pull/197039"
+SHOWS_AS = {"cpu": ["grad"]}
 TIER = "full"
 
 

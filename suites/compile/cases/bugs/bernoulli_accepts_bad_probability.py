@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 BUG = "https://github.com/pytorch/pytorch/issues/185246"
+SHOWS_AS = {"cpu": ["missing-error"]}
 PLATFORMS = ["cpu"]  # On a GPU, eager fails with an assertion on the device.
 TIER = "full"
 

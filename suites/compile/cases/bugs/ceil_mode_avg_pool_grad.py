@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 BUG = "https://github.com/pytorch/pytorch/issues/198119"
+SHOWS_AS = {"cpu": ["grad"]}
 TIER = "full"
 
 

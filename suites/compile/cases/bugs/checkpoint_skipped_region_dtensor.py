@@ -11,6 +11,7 @@ from podgate.suites.compile.scenario import Compile, Results
 
 BUG = "https://github.com/pytorch/pytorch/pull/177198"
 FIXED_IN = {"cpu": "2.13.0"}
+SHOWS_AS = {"cpu": ["crash"]}
 
 
 def scenario(compile: Compile, device: torch.device) -> Results:

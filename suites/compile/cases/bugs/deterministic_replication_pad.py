@@ -5,6 +5,7 @@ import torch
 from podgate.suites.compile.scenario import Compile, Results
 
 BUG = "https://github.com/pytorch/pytorch/pull/177166"
+SHOWS_AS = {"cuda": ["crash"]}
 PLATFORMS = ["cuda", "rocm"]  # The CPU has no separate deterministic form.
 
 

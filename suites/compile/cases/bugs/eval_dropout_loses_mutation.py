@@ -8,6 +8,7 @@ from torch import Tensor
 
 BUG = "https://github.com/pytorch/pytorch/issues/195422"
 FIXED_IN = {"cpu": "2.14.1"}
+SHOWS_AS = {"cpu": ["mutation"]}
 TIER = "full"
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 BUG = "https://github.com/pytorch/pytorch/issues/181146"
 FIXED_IN = {"cpu": "2.13.0"}
+SHOWS_AS = {"cpu": ["grad"]}
 TIER = "full"
 
 

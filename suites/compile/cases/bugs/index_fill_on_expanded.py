@@ -7,6 +7,7 @@ from torch import Tensor
 
 BUG = "https://github.com/pytorch/pytorch/issues/183986"
 FIXED_IN = {"cpu": "2.14.1"}
+SHOWS_AS = {"cpu": ["crash", "value"]}
 TIER = "full"
 
 

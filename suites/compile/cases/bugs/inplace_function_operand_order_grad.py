@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 BUG = "https://github.com/pytorch/pytorch/issues/184113"
+SHOWS_AS = {"cpu": ["grad"]}
 
 
 class ShiftInPlace(torch.autograd.Function):

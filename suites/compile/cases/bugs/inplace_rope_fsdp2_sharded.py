@@ -7,6 +7,7 @@ from podgate.suites.compile.scenario import Compile, Results
 
 BUG = "https://github.com/pytorch/pytorch/issues/184113"
 FIXED_IN = {"cpu": "2.13.0"}
+SHOWS_AS = {"cpu": ["grad"]}
 TOLERANCE = 0.03
 
 

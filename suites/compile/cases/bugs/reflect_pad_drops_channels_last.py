@@ -8,6 +8,7 @@ from torch import Tensor
 
 BUG = "https://github.com/pytorch/pytorch/issues/179442"
 FIXED_IN = {"cpu": "2.13.0"}
+SHOWS_AS = {"cpu": ["stride"]}
 TIER = "full"
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 BUG = "https://github.com/pytorch/pytorch/issues/195451"
+SHOWS_AS = {"cpu": ["alias"]}
 TIER = "full"
 
 

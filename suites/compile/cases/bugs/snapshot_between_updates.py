@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 BUG = "https://github.com/pytorch/pytorch/pull/198096"
+SHOWS_AS = {"cpu": ["alias", "value"]}
 TIER = "full"
 
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 BUG = "https://github.com/pytorch/pytorch/issues/197889"
+SHOWS_AS = {"cpu": ["value"]}
 TIER = "full"
 
 

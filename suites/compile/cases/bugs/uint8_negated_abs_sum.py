@@ -7,6 +7,7 @@ from torch import Tensor
 
 BUG = "https://github.com/pytorch/pytorch/issues/187018"
 FIXED_IN = {"cpu": "2.14.1"}
+SHOWS_AS = {"cpu": ["value"]}
 TIER = "full"
 
 
