@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..blame import Blame
-from .signature import DRAIN, Rank, Signature
+from .signature import DRAIN, RETRY, Rank, Signature
 
 _RAS = "uncorrectable hardware error"
 # A clean poll uses the same words, with a count of none.
@@ -35,10 +35,18 @@ SIGNATURES = (
         "The amdgpu driver refuses to open /dev/kfd.",
         DRAIN,
         (
-            "Unable to open /dev/kfd read-write: Invalid argument",
             "Unable to open /dev/kfd read-write: Cannot allocate memory",
-            "Unable to open /dev/kfd read-write: Resource temporarily",
             "Unable to open /dev/kfd read-write: Bad address",
+        ),
+    ),
+    Signature(
+        "kfd-locked",
+        Blame.UNKNOWN,
+        "/dev/kfd refuses to open, as it does while any GPU of the node is reset.",
+        RETRY,
+        (
+            "Unable to open /dev/kfd read-write: Invalid argument",
+            "Unable to open /dev/kfd read-write: Resource temporarily",
         ),
     ),
     # ENOENT and EPERM are left out: they mark a GPU that belongs to another pod.

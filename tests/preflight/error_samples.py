@@ -91,7 +91,7 @@ _BY_OWNER = {
         "verdict-image": ["verdict: FAIL, the image is at fault; another node would fail too (exit 3)"],
     },
     "node": {
-        "kfd-refused": [KFD + "Invalid argument"],
+        "kfd-refused": [KFD + "Cannot allocate memory", KFD + "Bad address"],
         "amdgpu-not-loaded": ["ROCk module is NOT loaded, possibly no GPU devices", "ROCk module is NOT live"],
         "amd-ecc": [HW + "ECC"],
         "amd-ras": [
@@ -145,6 +145,7 @@ _BY_OWNER = {
         "verdict-code": ["run: FAIL, the code under test is at fault (exit 1)"],
     },
     "unknown": {
+        "kfd-locked": [KFD + "Invalid argument", KFD + "Resource temporarily unavailable"],
         "hip-ipc-pointer": ["[FATAL ERROR]: HIP failure: 'invalid device pointer'"],
         "gpu-hang": [HW + "GPU Hang"],
         "nvlink": [CUDA + "uncorrectable NVLink error detected during the execution"],
