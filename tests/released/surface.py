@@ -1,0 +1,69 @@
+"""Lists what programs may rely on. `python -m tests.released.surface` adds what is new to surface.txt."""
+
+import enum
+import inspect
+import re
+from pathlib import Path
+
+import click
+
+from podgate import compilecheck
+from podgate.kernels import rope
+from podgate.preflight import arguments
+from podgate.preflight.blame import Blame, exit_code
+from podgate.preflight.checks import CHECKS
+from podgate.runner.results import Outcome
+from tests.cli.test_help import LEAVES
+from tests.docs.pages import code_spans, first_column, sections, text_of
+from tests.workflows.test_schema import SCHEMA, closed_maps
+
+PROMISED = Path(__file__).with_name("surface.txt")
+
+
+def current():
+    """Each part's names. Documents and variables come from the manual, which other tests hold to the code."""
+    found = {
+        "exit codes": {f"{blame.value}={exit_code(blame).value}" for blame in Blame},
+        "outcomes": {each.value for each in Outcome},
+        "variables": first_column(sections("reference.md")["Variables"]),
+    }
+    for path, command in LEAVES.items():
+        options = [each for each in command.params if isinstance(each, click.Option) and not each.hidden]
+        flags = {flag for each in options for flag in (*each.opts, *each.secondary_opts)}
+        found[" ".join(("podgate", *path))] = flags
+    found["podgate preflight"] |= set(arguments.flags())
+    found |= {f"check {check.name}": set(check.codes) for check in CHECKS}
+    found |= {f"config {place}".strip(): keys for place, keys in closed_maps(SCHEMA).items()}
+    found |= {
+        f"document {name}": first_column(text) for name, text in sections("documents.md").items() if name
+    }
+    for module in (compilecheck, rope):
+        found |= {name: _members(getattr(module, name)) for name in module.__all__}
+    return found | {f"aiter.{name}": _members(getattr(rope.aiter, name)) for name in found["aiter"]}
+
+
+def _members(value):
+    if inspect.ismodule(value):
+        return {name for name in vars(value) if name.startswith("rope_")}
+    if isinstance(value, enum.EnumMeta):
+        return {f"{each.name}={each.value}" for each in value}
+    if inspect.isclass(value):
+        documented = re.findall(r"\w+", " ".join(code_spans(text_of("compile.md"))))
+        return {*vars(value), *inspect.get_annotations(value)} & set(documented)
+    names = set()
+    for at, each in enumerate(inspect.signature(value).parameters.values()):
+        place = f"{at}." if each.kind is each.POSITIONAL_OR_KEYWORD else ""
+        default = "" if each.default is each.empty else f"={each.default!r}".replace(" ", "")
+        names.add(place + each.name + default)
+    return names
+
+
+def promised():
+    lines = (line.partition(":") for line in PROMISED.read_text().splitlines())
+    return {part: set(names.split()) for part, _, names in lines}
+
+
+if __name__ == "__main__":
+    old, new = promised(), current()
+    merged = {part: sorted(old.get(part, set()) | new.get(part, set())) for part in sorted(old | new)}
+    PROMISED.write_text("".join(" ".join((f"{part}:", *names)) + "\n" for part, names in merged.items()))
