@@ -19,6 +19,11 @@ def device_under_test() -> torch.device:
     return torch.device("cuda" if on_gpu else "cpu")
 
 
+def gpu_count() -> int:
+    """The runtime's count. `torch.cuda.device_count()` asks NVML or amdsmi, and reads the masks otherwise."""
+    return int(torch._C._cuda_getDeviceCount()) if torch.backends.cuda.is_built() else 0
+
+
 def platform_under_test() -> str:
     if device_under_test().type == "cpu":
         return "cpu"

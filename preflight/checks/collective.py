@@ -17,6 +17,7 @@ from ..groups.narrowing import Search
 from ..groups.nodes import Peer, Span
 from ..groups.trials import Bench, Trial
 from ..host import Host
+from ..jobs import End
 from ..results import Finding, Result, fail
 from ..signatures import DRAIN, RETRY, explain, match
 from ..text import counted, one_line
@@ -143,6 +144,11 @@ def _local_failure(facts: Facts, whole: Trial, library: str) -> Result:
         pairs = "; ".join(map(names, search.pairs[:4]))
         summary += f" At fault: the link between {pairs}, which each pass with others."
         finding = fail("pair", Blame.NODE, summary, acs + DRAIN)
+    elif acs and any(answer.end is End.RAISED for answer in whole.answers):
+        # ACS and the IOMMU stall or spoil transfers. A refused call may be the image's, on every node.
+        remedy = "Retry on another node. If it fails there too, suspect the image or the pod spec."
+        summary += " With NCCL_P2P_DISABLE=1 it passes."
+        finding = explain("p2p", summary, whole.evidence, remedy=remedy)
     elif acs:
         finding = fail("p2p", Blame.NODE, summary, acs + DRAIN)
     else:

@@ -107,6 +107,7 @@ def _tflops(device: Any) -> float:
     import torch
 
     matrix = torch.ones(_TIMED_SIZE, _TIMED_SIZE, dtype=torch.float16, device=device)
+    torch.matmul(matrix, matrix)  # The first call loads the library's kernels, while the GPU stays idle.
     best_s = float("inf")
     stop = time.monotonic() + 0.3  # Long enough for an idle GPU to raise its clocks.
     rounds = 0

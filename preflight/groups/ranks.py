@@ -72,7 +72,12 @@ def take_part(seat: Seat, reach: Reach) -> dict[str, Any]:
             if seat.on_gpu or "does not support reduce_scatter" not in str(error):  # As in an older gloo.
                 raise
     reach("bandwidth")
-    bus_gbps = _bus_gbps(seat.world, device) if seat.world > 1 else None
+    bus_gbps = None
+    if seat.world > 1:
+        bus_gbps = _bus_gbps(seat.world, device)
+        # NCCL and RCCL choose the protocol and the number of channels by size, so small sums vouch for few.
+        large = _Values(device, _TIMED_BYTES[device.type] // 4)
+        wrong += difference("the large all_reduce", *_all_reduce(dist, seat, large))
     reach("teardown")
     dist.destroy_process_group()
     return {"wrong": wrong, "verified": verified, "bus_gbps": bus_gbps}
@@ -82,10 +87,10 @@ class _Values:
     """Small integers, so that every sum is exact in fp32. They differ by position and by rank, so that a
     lost, doubled or misplaced contribution shows."""
 
-    def __init__(self, device: Any) -> None:
+    def __init__(self, device: Any, elements: int = _ELEMENTS) -> None:
         import torch
 
-        self._base = (torch.arange(_ELEMENTS, device=device) % 251 + 1).float()
+        self._base = (torch.arange(elements, dtype=torch.int32, device=device) % 251 + 1).float()
 
     def of(self, rank: int, part: int = 0) -> Any:
         return self._base.roll(part) * (rank % 31 + 1)

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ..jobs import Answer, End, run_groups
-from ..signatures import is_noise
+from ..signatures import is_noise, match
 from ..text import one_line, redact
 from .ranks import STAGES, Seat, file_store, take_part
 
@@ -24,7 +24,7 @@ class Trial:
     devices: tuple[int, ...]
     answers: tuple[Answer, ...]
     first_error: str = ""
-    """The first line of the ranks' NCCL logs that is not noise."""
+    """The first line of the ranks' NCCL logs that names a known fault, or else that is not noise."""
 
     @property
     def passed(self) -> bool:
@@ -105,9 +105,12 @@ def _log(seat: Seat) -> str:
 
 
 def first_error(logs: Sequence[str]) -> str:
-    for marker in ("[FATAL ERROR]", "NCCL ERROR", "NCCL WARN"):
-        for log in logs:
-            for line in log.splitlines():
-                if marker in line and not is_noise(line):
-                    return one_line(redact(line[line.index(marker) :]))
-    return ""
+    """A known fault comes first: RCCL names a cause in a warning, and then logs a vaguer fatal error."""
+    errors = dict.fromkeys(
+        line[line.index(marker) :]
+        for marker in ("[FATAL ERROR]", "NCCL ERROR", "NCCL WARN")
+        for log in logs
+        for line in log.splitlines()
+        if marker in line and not is_noise(line)
+    )
+    return one_line(redact(next(filter(match, errors), next(iter(errors), ""))))

@@ -2,6 +2,7 @@
 
 import pytest
 
+from podgate.preflight.groups.trials import first_error
 from tests.faults import around
 from tests.preflight.support import preflight
 
@@ -150,3 +151,28 @@ def test_noise_alone_is_no_fault(tmp_path):
 @pytest.mark.parametrize(("floor", "codes"), [("0.000001", []), ("100000", ["bandwidth"])])
 def test_the_floor_on_bus_bandwidth(floor, codes):
     assert preflight("--only=collective", f"--limit=min-bus-gbps={floor}").codes("collective") == codes
+
+
+def test_a_sum_that_is_wrong_only_in_large_messages_is_noticed(tmp_path):
+    fault = "if device == 1 and args[0].nbytes >= 1 << 20: call(); args[0][-1] += 1; return"
+    ran = preflight("--only=collective", PYTHONPATH=around(tmp_path, "all_reduce", fault))
+    assert ran.code == 75
+    assert "the large all_reduce has 1 of 262,144 values wrong" in ran["collective"]["summary"]
+
+
+IPC = "NCCL WARN hipIpcGetMemHandle failed : invalid argument"
+VAGUE = "[FATAL ERROR]: HIP failure: 'invalid argument'"
+ADVICE = "NCCL WARN MSCCL++: Cannot enable MSCCL++; environment is not MSCCL compatible"
+
+
+@pytest.mark.parametrize(
+    ("logs", "quoted"),
+    [
+        ([f"{NOISE}\n{IPC}\n{VAGUE}"], IPC),
+        ([ADVICE, f"{ADVICE}\n{IPC}"], IPC),
+        ([ADVICE, VAGUE], VAGUE),
+        ([NOISE], ""),
+    ],
+)
+def test_a_known_fault_is_not_hidden_by_a_vaguer_line(logs, quoted):
+    assert first_error(logs) == quoted

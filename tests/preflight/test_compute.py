@@ -1,5 +1,8 @@
+from types import SimpleNamespace
+
 import pytest
 
+from podgate.preflight.checks import compute
 from podgate.preflight.checks.compute import Facts, judge
 from podgate.preflight.expected import Expected, Platform
 from podgate.preflight.jobs import Answer, End
@@ -71,3 +74,27 @@ def test_a_gpu_at_under_half_its_peers_speed_is_named(tflops, findings):
     result = judged(good(), good(), good(tflops))
     assert found(result) == findings
     assert ("GPU 2" in result.summary) == bool(findings)
+
+
+@pytest.mark.parametrize("load_s", [0, 2])
+def test_loading_the_kernels_does_not_use_up_the_time_for_the_clocks_to_rise(monkeypatch, load_s):
+    gpu = SimpleNamespace(now_s=0.0, busy_s=0.0)
+
+    def matmul(a, b):
+        took_s = 0.004 if gpu.busy_s < 0.1 else 0.001
+        gpu.now_s += took_s + (0 if gpu.busy_s else load_s)
+        gpu.busy_s += took_s
+
+    class Event(SimpleNamespace):
+        def record(self):
+            self.at_s = gpu.now_s
+
+        synchronize = record
+
+        def elapsed_time(self, end):
+            return 1000 * (end.at_s - self.at_s)
+
+    monkeypatch.setattr("torch.matmul", matmul)
+    monkeypatch.setattr("torch.cuda.Event", Event)
+    monkeypatch.setattr(compute, "time", SimpleNamespace(monotonic=lambda: gpu.now_s))
+    assert compute._tflops("meta") == pytest.approx(2 * 4096**3 / 0.001 / 1e12)

@@ -26,8 +26,8 @@ def searched(count, fails, end=End.HUNG, seconds=1000):
     return narrowing.search(run, count, True, time.monotonic() + seconds)
 
 
-def judged(count, search):
-    whole = Trial(tuple(range(count)), (Answer(End.HUNG, stage="all_reduce"),) * count)
+def judged(count, search, end=End.HUNG, error=""):
+    whole = Trial(tuple(range(count)), (Answer(end, error=error, stage="all_reduce"),) * count)
     return collective.judge(collective.Facts(seeing(count), whole, search), Expected(Platform.ROCM))
 
 
@@ -59,6 +59,18 @@ def test_a_hang_that_goes_away_without_peer_to_peer_points_at_acs(count):
     assert found(result) == [("p2p", "fail", "node")]
     assert "ACS" in result.remedy
     assert judged(count, searched(count, lambda group, env: len(group) > 1)).blame == "unknown"
+
+
+@pytest.mark.parametrize("count", [2, 8])
+@pytest.mark.parametrize(
+    ("error", "blame"),
+    [("HIP failure: 'invalid device pointer'", "unknown"), ("uncorrectable ECC error encountered", "node")],
+)
+def test_a_refused_peer_to_peer_call_drains_no_node_unless_its_text_says_so(count, error, blame):
+    search = searched(count, lambda group, env: len(group) > 1 and not env, End.RAISED)
+    result = judged(count, search, End.RAISED, error)
+    assert found(result) == [("p2p", "fail", blame)]
+    assert "With NCCL_P2P_DISABLE=1 it passes" in result.summary
 
 
 @pytest.mark.parametrize("count", [2, 8])

@@ -2,9 +2,12 @@
 
 import os
 import time
+from types import SimpleNamespace
 
 import pytest
+import torch
 
+from podgate.suites.distributed import conftest
 from podgate.suites.distributed.group import Group, RankError
 from tests.faults import after_torch_import
 from tests.runner.support import Shard
@@ -65,3 +68,21 @@ def test_a_rank_that_dies_or_hangs_is_named_and_the_group_starts_anew():
             group.run(misbehave, "hang")
     finally:
         group.close()
+
+
+@pytest.mark.parametrize(
+    ("masks", "in_amdsmi"),
+    [({}, 2), ({}, 0), ({"ROCR_VISIBLE_DEVICES": "0,1,2,3", "CUDA_VISIBLE_DEVICES": "0,1"}, 8)],
+    ids=["agreed", "amdsmi shadowed", "a mask that torch overlooks"],
+)
+def test_there_is_a_rank_for_each_gpu_that_the_runtime_has(monkeypatch, masks, in_amdsmi):
+    for name in ("ROCR", "HIP", "CUDA"):
+        monkeypatch.delenv(f"{name}_VISIBLE_DEVICES", raising=False)
+    for name, value in masks.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(torch.version, "hip", "7.2.1")
+    monkeypatch.setattr(torch._C, "_has_cuda", True)
+    monkeypatch.setattr(torch._C, "_cuda_getDeviceCount", lambda: 2, raising=False)
+    monkeypatch.setattr(torch.cuda, "_raw_device_count_amdsmi", lambda: in_amdsmi)
+    group = next(conftest.group.__wrapped__(SimpleNamespace(param="nccl"), torch.device("cuda")))
+    assert group.world == 2
