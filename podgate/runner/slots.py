@@ -72,7 +72,8 @@ def narrowed(platform: Platform, env: Mapping[str, str], group: Sequence[int]) -
     if innermost is None:
         return {order[0]: ",".join(map(str, group))}
     entries = list(dict.fromkeys(entry.strip() for entry in env[innermost].split(",")))
-    value = ",".join(entries[at % len(entries)] for at in group)
+    # A suite's own mask may be shorter than the pod's, and CUDA shows no GPU at all where one is repeated.
+    value = ",".join(dict.fromkeys(entries[at % len(entries)] for at in group))
     if platform is Platform.CUDA or innermost == ROCR:
         return {innermost: value}
     # HIP's too, since under a ROCR mask torch counts by it and overlooks CUDA's. The two must agree.

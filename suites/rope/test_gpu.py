@@ -5,6 +5,7 @@ from __future__ import annotations
 import pytest
 import torch
 
+from ..device import gpu_count
 from . import cases
 from .adapter import Implementation
 from .case import Case, Key, case
@@ -62,7 +63,7 @@ def test_side_stream(trial: Trial) -> None:
 
 @pytest.mark.cases([cases.PLAIN.needing("devices")])
 def test_device_other_than_the_current_one(case: Case, implementation: Implementation) -> None:
-    if torch.cuda.device_count() < 2:
+    if gpu_count() < 2:
         pytest.skip("needs 2 GPUs. Give the suite `gpus: 2`.")
     with torch.cuda.device(0):
         trial = Trial(case, implementation, torch.device("cuda", 1))

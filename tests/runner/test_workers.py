@@ -30,6 +30,7 @@ def masks(**short):
     [
         ("cuda", {}, {"CUDA": "2,3"}),
         ("cuda", {"CUDA": "7, 5,GPU-c,1"}, {"CUDA": "GPU-c,1"}),
+        ("cuda", {"CUDA": "5"}, {"CUDA": "5"}),
         ("rocm", {}, {"HIP": "2,3"}),
         ("rocm", {"ROCR": "4,5,6,7"}, {"ROCR": "6,7"}),
         ("rocm", {"ROCR": "0,1,2,3,4,5", "HIP": "5,4,3,2"}, {"HIP": "3,2"}),
