@@ -13,7 +13,7 @@ from podgate.preflight.blame import Blame, Fault
 
 Object = dict[str, Any]
 _PATIENCE_S = 300.0
-_GROUPS = {"jobs": "apis/batch/v1", "pods": "api/v1"}
+_GROUPS = {"jobs": "apis/batch/v1", "pods": "api/v1", "events": "api/v1"}
 
 
 class Cluster:
@@ -24,6 +24,8 @@ class Cluster:
             self._tls = ssl.create_default_context(cafile=account / "ca.crt")
         except OSError as error:
             raise Fault(Blame.POD, f"cannot read {account}: {error}. Mount the account's token.") from error
+        # Python 3.13 sets it, and then refuses an authority with no key identifier, as older clusters have.
+        self._tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
 
     def job(self, name: str) -> Object:
         return self._call("GET", "jobs", f"/{name}")
@@ -31,8 +33,11 @@ class Cluster:
     def labelled(self, kind: str, selector: str) -> list[Object]:
         return list(self._call("GET", kind, f"?labelSelector={selector}")["items"])
 
-    def pending(self, selector: str) -> list[Object]:
-        return self.labelled("pods", f"{selector}&fieldSelector=status.phase=Pending")
+    def unended(self, selector: str) -> list[Object]:
+        return self.labelled("pods", f"{selector}&fieldSelector=status.phase!=Succeeded,status.phase!=Failed")
+
+    def warnings(self) -> list[Object]:
+        return list(self._call("GET", "events", "?fieldSelector=type=Warning")["items"])
 
     def start(self, job: Object) -> None:
         """One of that name that is there already is left as it is."""

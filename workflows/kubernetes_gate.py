@@ -18,17 +18,21 @@ from pathlib import Path
 from podgate import config
 from podgate.preflight.blame import Blame, Fault, UsageError, worst
 from podgate.preflight.documents import write_json
-from podgate.preflight.text import one_line
 from podgate.runner import durations
 from podgate.runner.manifest import Manifest
 from podgate.runner.results import Problem, Result
 from podgate.workflows.kubernetes_api import Cluster, Object
+from podgate.workflows.kubernetes_obstacles import Obstacles
 from podgate.workflows.kubernetes_plan import Plan, PlannedTarget
 from podgate.workflows.kubernetes_source import Checkout
 
 DURATIONS = "durations.json"
 _LONGEST_POLL_S = 10.0
 _RUN_NAME = re.compile(r".+-[0-9a-f]{12}")
+# The API server labels a Job's pods with these, and refuses another Job's.
+_JOBS_OWN = {
+    prefix + key for prefix in ("", "batch.kubernetes.io/") for key in ("job-name", "controller-uid")
+}
 # By exit code. A bad input file is the commit's own.
 _BLAMES = {1: Blame.CODE, 2: Blame.CODE, 3: Blame.POD}
 
@@ -81,8 +85,7 @@ class Run:
         every = [name for target in self._plan.targets for name in target.jobs]
         # All at once, so that applying newer objects does not change this run.
         unstarted = {name: self._cluster.job(name) for name in every if name not in started}
-        pause_s = 0.2
-        told: set[str] = set()
+        pause_s, obstacles = 0.2, Obstacles()
         while time.time() < self._give_up:
             started, waiting = self._started(), False
             for target in self._plan.targets:
@@ -98,20 +101,11 @@ class Run:
                         break
             if not waiting:
                 return
-            yield from sorted(news := set(self._obstacles()) - told)
-            told |= news
+            pods = self._cluster.unended(f"podgate/run={self.name}")
+            yield from obstacles.news([*map(self._own, every)], pods, self._cluster.warnings())
             time.sleep(pause_s)
             pause_s = min(pause_s * 1.1, _LONGEST_POLL_S)
         yield f"Stopped waiting after {self._plan.wait_s} s."
-
-    def _obstacles(self) -> Iterator[str]:
-        """A pod that cannot start has no log, and is gone once its Job has given up."""
-        for pod in self._cluster.pending(f"podgate/run={self.name}"):
-            status, job = pod["status"], pod["metadata"]["labels"]["batch.kubernetes.io/job-name"]
-            causes = [each for each in status.get("conditions", ()) if each["type"] == "PodScheduled"]
-            causes += [each["state"].get("waiting", {}) for each in status.get("containerStatuses", ())]
-            for cause in (each for each in causes if each.get("message")):
-                yield one_line(f"{job}: a pod waits: {cause.get('reason')}: {cause['message']}")
 
     def failures(self, target: PlannedTarget) -> Iterator[Problem]:
         """What the cluster knows, and a report may not: a pod can end before it has written one."""
@@ -174,7 +168,12 @@ class Run:
     def _copy(self, job: Object) -> Object:
         marks = {"labels": {"podgate/run": self.name}, "annotations": {"podgate/commit": self.commit}}
         spec = {key: value for key, value in job["spec"].items() if key not in ("selector", "suspend")}
-        spec["template"] = {"metadata": marks, "spec": spec["template"]["spec"]}
+        given = spec["template"]["metadata"]
+        kept = {
+            kind: {key: value for key, value in given.get(kind, {}).items() if key not in _JOBS_OWN} | added
+            for kind, added in marks.items()
+        }
+        spec["template"] = {"metadata": kept, "spec": spec["template"]["spec"]}
         metadata = {"name": self._own(job["metadata"]["name"]), "ownerReferences": [self._owner], **marks}
         return {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}
 

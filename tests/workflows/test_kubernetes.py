@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import shutil
+import ssl
 import subprocess
 import time
 
@@ -12,9 +14,11 @@ import yaml
 from podgate import config
 from podgate.preflight.blame import UsageError
 from podgate.workflows import kubernetes
+from podgate.workflows.kubernetes_api import Cluster
 from podgate.workflows.kubernetes_gate import Run
+from podgate.workflows.kubernetes_obstacles import Obstacles
 from podgate.workflows.kubernetes_plan import Plan
-from tests.support import require
+from tests.support import REPO, git, require
 from tests.workflows.kubernetes_cluster import FLEET, expanded
 
 
@@ -83,6 +87,78 @@ def test_a_build_must_leave_a_dist_as_on_github(objects, tmp_path, write, build,
     command = [expanded(word, {}) for word in pod(job)["containers"][0]["command"]]
     done = subprocess.run(command, env={**os.environ, **variables(job), **places}, capture_output=True)
     assert (done.returncode, b"left no dist" in done.stdout) == (code, bool(code))
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a folder to another user")
+def test_git_works_though_the_volume_is_another_user_s(objects, tmp_path, write):
+    job = objects(FLEET)[1]
+    write("build.sh", "git status && mkdir dist")
+    git(tmp_path, "init")
+    for name in ("dist", "work"):
+        (tmp_path / name).mkdir()
+    os.chown(tmp_path / "work", 65534, 65534)
+    subprocess.run(["tar", "-cf", "source.tar", ".git"], cwd=tmp_path, check=True)
+    env = {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1", **variables(job)}
+    env |= {"PODGATE_SHARED": str(tmp_path), "PODGATE_WORK": str(tmp_path / "work")}
+    done = subprocess.run(pod(job)["containers"][0]["command"], env=env, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_an_older_cluster_s_authority_is_verified_as_kubectl_does(tmp_path, write, monkeypatch):
+    as_in_3_13 = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    as_in_3_13.verify_flags |= ssl.VERIFY_X509_STRICT
+    monkeypatch.setattr(ssl, "create_default_context", lambda cafile: as_in_3_13)
+    write("namespace", "default")
+    Cluster("127.0.0.1", 1, tmp_path)
+    assert not as_in_3_13.verify_flags & ssl.VERIFY_X509_STRICT
+    assert (as_in_3_13.verify_mode, as_in_3_13.check_hostname) == (ssl.CERT_REQUIRED, True)
+
+
+def unended(phase, **metadata):
+    metadata |= {"name": "job-0-a", "labels": {"batch.kubernetes.io/job-name": "job"}}
+    return {"metadata": metadata, "spec": {"nodeName": "n1"}, "status": {"phase": phase}}
+
+
+@pytest.mark.parametrize(
+    ("about", "reason", "phase", "told"),
+    [
+        ("job", "FailedCreate", "Running", True),
+        ("another", "FailedCreate", "Pending", False),
+        ("job-0-a", "FailedAttachVolume", "Pending", True),
+        ("job-0-a", "FailedMount", "Running", False),
+        ("job-0-a", "DNSConfigForming", "Pending", False),
+    ],
+)
+def test_what_only_an_event_tells_is_said_once(about, reason, phase, told):
+    events = [{"involvedObject": {"name": about}, "reason": reason, "message": each} for each in "ab"]
+    obstacles = Obstacles()
+    assert obstacles.news(["job"], [unended(phase)], events) == [f"job: a pod waits: {reason}: a"] * told
+    assert obstacles.news(["job"], [unended(phase)], events[1:]) == []
+
+
+@pytest.mark.parametrize(("overdue_s", "told"), [(-60, False), (30, False), (300, True)])
+def test_a_pod_on_a_dead_node_is_named(overdue_s, told):
+    due = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() - overdue_s))
+    news = Obstacles().news(["job"], [unended("Running", deletionTimestamp=due)], [])
+    assert ["taint node n1 node.kubernetes.io/out-of-service" in each for each in news] == [True] * told
+
+
+def test_the_manual_s_patch_reaches_the_shards_alone(tmp_path, write):
+    require(shutil.which("kubectl"), "kubectl is not installed")
+    for name, text in kubernetes.render(
+        config.load(write("podgate.yaml", FLEET.replace("mi300", "cuda-13")))
+    ).items():
+        write(name, text)
+    write(
+        "kustomization.yaml",
+        re.search(r"(?s)resources: \[.*?(?=```)", (REPO / "docs/kubernetes.md").read_text())[0],
+    )
+    done = subprocess.run(["kubectl", "kustomize", tmp_path], capture_output=True, check=True)
+    jobs = [each for each in yaml.safe_load_all(done.stdout) if each["kind"] == "Job"]
+    patched = [
+        each["metadata"]["name"][:-9] for each in jobs if pod(each).get("runtimeClassName") == "nvidia"
+    ]
+    assert patched == ["podgate-cuda-13-rope"]
 
 
 def test_the_build_runs_on_its_own_nodes(objects):

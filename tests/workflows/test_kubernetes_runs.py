@@ -37,6 +37,8 @@ def test_code(): assert not Path("failing").exists()
 # Each is a branch that adds one file, and a run.
 RUNS = ("bad-node", "failing", "lost", "broken", "drift", "stuck")
 UNSCHEDULABLE = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": "no GPU"}
+UNMOUNTED = {"type": "Warning", "reason": "FailedMount", "message": "no volume"}
+MARKS = "  template:\n    metadata: {labels: {team: a}, annotations: {mesh: b}}\n"
 
 
 def repository(folder):
@@ -64,7 +66,7 @@ def repository(folder):
 @pytest.fixture(scope="module")
 def ran(tmp_path_factory):
     path, commits = repository(tmp_path_factory.mktemp("repository"))
-    pods, runs, held = Counter(), {}, []
+    pods, runs, held, marked = Counter(), {}, [], set()
 
     def fate(pod, variables):
         run = variables.get("PODGATE_RUN") or variables["PODGATE_JOB"]
@@ -72,6 +74,8 @@ def ran(tmp_path_factory):
         key = (variables.get("PODGATE_TARGET"), pod["spec"]["containers"][0]["name"])
         key = (run, *key, variables.get("JOB_COMPLETION_INDEX"))
         pods[key] += 1
+        if key[1]:
+            marked.add((pod["metadata"]["labels"].get("team"), pod["metadata"]["annotations"].get("mesh")))
         if key == ("stuck", None, "gate", None):
             variables["PODGATE_PLAN"] = json.dumps({**json.loads(variables["PODGATE_PLAN"]), "wait_s": 1})
         elif run == "stuck":
@@ -79,6 +83,9 @@ def ran(tmp_path_factory):
         if key[:3] == ("failing", "extra", "shard"):
             path = f"{PODS}/{pod['metadata']['name']}/status"
             cluster.call(path, "PATCH", {"status": {"conditions": [UNSCHEDULABLE]}})
+            about = {"kind": "Pod", "namespace": "default", "name": pod["metadata"]["name"]}
+            event = {"metadata": {"generateName": "a"}, "involvedObject": about, **UNMOUNTED}
+            cluster.call(PODS.replace("pods", "events"), "POST", event)
             held.append(pod["metadata"]["name"])
             return "pending"
         if key[1:3] == ("extra", "shard"):
@@ -92,7 +99,8 @@ def ran(tmp_path_factory):
         fleet.write_text(FLEET)
         text = "---\n".join(kubernetes.render(config.load(fleet)).values())
         accepted = cluster.kubectl("create", "--dry-run=server", "-oname", "-f-", text=text).split()
-        cluster.kubectl("apply", "-f-", text="---\n".join(kubernetes.render(config.load(path)).values()))
+        text = "---\n".join(kubernetes.render(config.load(path)).values())
+        cluster.kubectl("apply", "-f-", text=re.sub("(?m)^  template:\n", MARKS, text))
         (cluster.folder / "token").write_text(cluster.kubectl("create", "token", "podgate"))
         cluster.shared.mkdir()
         (cluster.shared / "durations.json").write_text("damaged")
@@ -104,7 +112,7 @@ def ran(tmp_path_factory):
 
         def all_ended():
             cluster.kubelet(fate)
-            if any("a pod waits" in log.read_text() for log in cluster.folder.glob("gate-failing-*.log")):
+            if any("no volume" in log.read_text() for log in cluster.folder.glob("gate-failing-*.log")):
                 cluster.running.update(dict.fromkeys(held, 3))
             gates = [
                 each
@@ -128,7 +136,7 @@ def ran(tmp_path_factory):
             )
             print(runs[name].log)
         exits = [cluster.shell(conclude, BUILD=name).returncode for name in ("bad-node", "failing")]
-    return SimpleNamespace(runs=runs, accepted=accepted, shared=cluster.shared, exits=exits)
+    return SimpleNamespace(runs=runs, accepted=accepted, shared=cluster.shared, exits=exits, marked=marked)
 
 
 def test_the_api_server_accepts_a_fleet(ran):
@@ -192,3 +200,8 @@ def test_the_gate_does_not_wait_for_ever(ran):
 
 def test_the_gate_says_once_why_a_pod_waits(ran):
     assert ran.runs["failing"].log.count("a pod waits: Unschedulable: no GPU") == 1
+    assert ran.runs["failing"].log.count("a pod waits: FailedMount: no volume") == 1
+
+
+def test_a_run_s_pods_keep_the_labels_and_annotations_of_their_templates(ran):
+    assert ran.marked == {("a", "b")}
