@@ -19,11 +19,13 @@ env:
 jobs:
   decide:
     name: decide
-    if: github.event.workflow_run.conclusion == 'failure'
+    # One job that passes its time limit makes the run `cancelled`, even with a red verdict.
+    if: contains(fromJSON('["failure", "cancelled"]'), github.event.workflow_run.conclusion)
     runs-on: [ubuntu-24.04]
     timeout-minutes: 15
     permissions:
       actions: read # The artifacts.
+      checks: read # Why a job was cancelled.
       contents: read
     outputs:
       rerun: ${{ steps.decide.outputs.rerun }}
@@ -49,6 +51,8 @@ jobs:
       - name: Is a node at fault?
         id: decide
         run: podgate workflows step retry "$RUNNER_TEMP/verdict" --reruns 2
+        env:
+          GITHUB_TOKEN: ${{ github.token }}
 
   rerun:
     name: rerun

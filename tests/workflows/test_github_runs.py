@@ -118,7 +118,7 @@ def test_a_periodic_run_skips_names_commits_and_takes_a_label(repository):
     assert repository.act("pull_request", "periodic", 6, pull_request(labels=["podgate:box"])).returncode == 1
 
 
-def test_the_retry_workflow_drains_and_then_reruns(repository):
+def test_the_retry_workflow_drains_and_then_reruns_after_a_timeout(repository):
     folder = repository.store / "1" / "podgate-verdict+1"
     folder.mkdir(parents=True)
     shards = [{"attempt": 1, "node": "gpu-3", "preflight_blame": "node"}]
@@ -126,10 +126,19 @@ def test_the_retry_workflow_drains_and_then_reruns(repository):
     listing = repository.store / "api/repos/example/project/actions/artifacts"
     listing.parent.mkdir(parents=True)
     listing.write_text('{"total_count": 0, "artifacts": []}')
+    job = {"conclusion": "cancelled", "check_run_url": "check-runs/7"}
+    for path, reply in {
+        "actions/runs/1/attempts/1/jobs": {"total_count": 1, "jobs": [job]},
+        "check-runs/7/annotations": [
+            {"message": "The job has exceeded the maximum execution time of 1h0m0s"}
+        ],
+    }.items():
+        (listing.parents[1] / path).parent.mkdir(parents=True)
+        (listing.parents[1] / path).write_text(json.dumps(reply))
     curl = repository.store / "bin" / "curl"
     curl.write_text('#!/bin/bash\necho "${@: -1}" >> "$STORE/drained"')
     curl.chmod(0o755)
-    payload = {"workflow_run": {"id": 1, "run_attempt": 1, "event": "push", "conclusion": "failure"}}
+    payload = {"workflow_run": {"id": 1, "run_attempt": 1, "event": "push", "conclusion": "cancelled"}}
     assert repository.act("workflow_run", "retry", 1, payload).returncode == 0
     assert repository.artifact(1, "podgate-blamed", "nodes.json")["nodes"] == ["gpu-3"]
     node, request = (repository.store / "drained").read_text().split()

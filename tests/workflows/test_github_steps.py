@@ -23,6 +23,7 @@ from podgate.preflight.blame import Blame, Fault
 from podgate.preflight.process import Child
 from podgate.workflows.github import api, concluding, draining, planning, retrying
 from tests.support import podgate, podgate_in_process
+from tests.workflows import github_server
 
 GHCR, OTHER, BUILD = "registry: ghcr.io/a/ci\n", "registry: example.org/ci\n", "build: make\n"
 
@@ -143,6 +144,43 @@ def test_no_rerun_that_nothing_waits_for(event, heads, rerun):
     ended = {"event": event, "head_sha": "a", "pull_requests": [{"head": {"sha": each}} for each in heads]}
     decision = retrying.unless_too_late(retrying.Decision(True, ("gpu-3",), ""), ended)
     assert (decision.rerun, decision.nodes) == (rerun, ("gpu-3",))
+
+
+TIMED_OUT = ["The operation was canceled.", "The job has exceeded the maximum execution time of 1h40m0s"]
+STOPPED = ["The operation was canceled.", "The run was canceled by @someone."]
+
+
+@pytest.mark.parametrize(
+    ("conclusion", "cancelled", "rerun"),
+    [
+        ("failure", [], True),
+        ("cancelled", [TIMED_OUT, TIMED_OUT], True),
+        ("cancelled", [TIMED_OUT, STOPPED], False),
+        ("cancelled", [[]], False),
+        ("cancelled", [], False),
+    ],
+)
+def test_a_cancelled_run_is_rerun_only_for_timeouts(tmp_path, write, conclusion, cancelled, rerun):
+    write("verdict/verdict.json", json.dumps({"blame": "unknown"}))
+    run = {"id": 5, "event": "push", "run_attempt": 2, "conclusion": conclusion}
+    write("event.json", json.dumps({"workflow_run": run}))
+    ends = ["failure", *["cancelled"] * len(cancelled)]
+    jobs = [{"conclusion": end, "check_run_url": f"/check-runs/{at}"} for at, end in enumerate(ends)]
+    notes = [[{"message": text} for text in each] for each in cancelled]
+    with github_server.serving() as server:
+        replies = [{"total_count": len(jobs), "jobs": jobs}, *notes]
+        server.script = {at: (200, {}, reply) for at, reply in enumerate(replies, 1)}
+        github = {"EVENT_PATH": "event.json", "OUTPUT": "out", "REPOSITORY": "o/r", "TOKEN": "token"}
+        github = {f"GITHUB_{name}": value for name, value in {**github, "API_URL": server.url}.items()}
+        words = "workflows step retry verdict --reruns 2"
+        assert podgate_in_process(*words.split(), cwd=tmp_path, **github).returncode == 0
+    assert (tmp_path / "out").read_text().split()[0] == f"rerun={json.dumps(rerun)}"
+    paths = [
+        "actions/runs/5/attempts/2/jobs",
+        *(f"check-runs/{at + 1}/annotations" for at in range(len(notes))),
+    ]
+    asked = [path.removeprefix("/repos/o/r/").partition("?")[0] for path, _ in server.requests]
+    assert asked == (paths if conclusion == "cancelled" else [])
 
 
 def shard(node, attempt=1, blame="node"):

@@ -71,6 +71,13 @@ class Api:
             link = re.search(r'<([^>]*)>\s*;\s*rel="next"', headers.get("Link", ""))
             url = self._follow(url, link[1]) if link else None
 
+    def first_page(self, path: str) -> list[Any]:
+        """Of a listing that is a bare list."""
+        try:
+            return list(json.loads(self._get(f"{self._base}{path}?per_page={_PAGE}")[0]))
+        except (ValueError, TypeError, RecursionError) as error:
+            raise UsageError(f"{self._base} gave no list. Check GITHUB_API_URL.") from error
+
     def download(self, path: str) -> bytes:
         """An archive, for which GitHub redirects to a signed address on another host."""
         return self._get(self._base + path, may_leave=True)[0]

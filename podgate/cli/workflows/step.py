@@ -66,7 +66,7 @@ def non_blocking() -> None:
 @click.option("--reruns", type=int, required=True)
 def retry(folder: Path, reruns: int) -> None:
     """Decide on a red run."""
-    from podgate.workflows.github import context, draining, retrying
+    from podgate.workflows.github import context, draining, retrying, timeouts
 
     run, found = context.event()["workflow_run"], None
     for path in list(folder.rglob("verdict.json"))[:1]:
@@ -74,6 +74,8 @@ def retry(folder: Path, reruns: int) -> None:
             found = context.document(path)
     decision = retrying.decide(found, run["event"], run["run_attempt"], reruns)
     decision = retrying.unless_too_late(decision, run)
+    if decision.rerun and run.get("conclusion") == "cancelled" and not timeouts.only_timed_out(run):
+        decision = retrying.Decision(False, decision.nodes, "No re-run: the run was cancelled.")
     say(decision.reason)
     if decision.nodes:
         draining.claim(decision.nodes)
