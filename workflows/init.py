@@ -48,7 +48,8 @@ def text(found: Survey, platforms: Sequence[Platform], install: str | None) -> s
             "setup: pip install --no-deps --no-build-isolation -e .",
         ]
     elif found.installable:
-        lines += ["", "setup: pip install --no-deps -e .  # In each shard, after the preflight."]
+        flags = "--no-deps" if found.isolated else "--no-deps --no-build-isolation"
+        lines += ["", f"setup: pip install {flags} -e .  # In each shard, after the preflight."]
 
     lines += ["", "suites:"]
     if found.tests:

@@ -6,11 +6,13 @@ import ast
 import configparser
 import contextlib
 import re
+import sys
 import warnings
 from collections.abc import Iterator, Mapping
 
 FILES = ("pyproject.toml", "setup.py", "setup.cfg", "pytest.ini", "tox.ini")
 _TEST_EXTRA = "test(?:s|ing)?"
+_WITH_SETUPTOOLS = {"setuptools", "distutils", "pkg_resources", "wheel"}
 _STRING = r""""(?:[^"\\\n]|\\.)*"|'[^'\n]*'"""
 _Texts = Mapping[str, str]
 """Each of FILES, empty where it is absent."""
@@ -36,6 +38,19 @@ def packages(texts: _Texts) -> tuple[str, ...]:
     own = re.search(r"""(?ms)^\[project\].*?^name\s*=\s*["']([\w.-]+)""", project)
     given = {"", "torch", "triton", "podgate", name_of(own[1]) if own else ""}
     return tuple(dict.fromkeys(each for each in found if name_of(each) not in given and each.isprintable()))
+
+
+def builds_in_isolation(texts: _Texts) -> bool:
+    """Not where setup.py imports what pip's empty environment lacks, or where pip would fetch a torch."""
+    declared = {name_of(each) for each in _toml(texts["pyproject.toml"], "build-system", "requires")}
+    imported = set()
+    for node in _nodes(texts["setup.py"]):
+        if isinstance(node, ast.Import):
+            imported |= {alias.name.partition(".")[0] for alias in node.names}
+        elif isinstance(node, ast.ImportFrom) and node.module:
+            imported.add(node.module.partition(".")[0])
+    foreign = imported - sys.stdlib_module_names - _WITH_SETUPTOOLS
+    return "torch" not in declared and set(map(name_of, foreign)) <= declared
 
 
 def test_paths(texts: _Texts) -> list[str]:
@@ -67,12 +82,16 @@ def _ini(text: str, section: str, key: str) -> list[str]:
     return [line for value in values for line in value.splitlines() if line and not line.startswith("file:")]
 
 
-def _of_setup(text: str) -> Iterator[str]:
-    """The lists that are written out, in the call or in a variable that it names."""
-    nodes: list[ast.AST] = []
+def _nodes(text: str) -> list[ast.AST]:
     with contextlib.suppress(SyntaxError, ValueError, RecursionError, MemoryError), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        nodes = list(ast.walk(ast.parse(text)))
+        return list(ast.walk(ast.parse(text)))
+    return []
+
+
+def _of_setup(text: str) -> Iterator[str]:
+    """The lists that are written out, in the call or in a variable that it names."""
+    nodes = _nodes(text)
     variables = {
         node.targets[0].id: node.value
         for node in nodes

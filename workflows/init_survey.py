@@ -42,6 +42,8 @@ class Survey:
     """Those of its requirements that must come from the same index as torch."""
     installable: bool
     compiled: bool
+    isolated: bool
+    """pip can build it in an environment of its own."""
     flat: bool
     """A package in the root hides the installed one from the tests."""
     in_place: bool
@@ -81,6 +83,7 @@ def survey(folder: Path) -> Survey:
         companions=tuple(name for name in _COMPANIONS if name in needed),
         installable=installable,
         compiled=installable and bool(re.search(_EXTENSION, setup + project)),
+        isolated=init_packaging.builds_in_isolation(texts),
         flat=flat,
         in_place=inside or (flat and any("--import-mode" in text for text in texts.values())),
         platforms=tuple(

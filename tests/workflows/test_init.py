@@ -48,6 +48,22 @@ def test_an_empty_repository_gets_a_built_in_suite_on_the_cpu():
     assert list(Path(".github/workflows").iterdir())
 
 
+@pytest.mark.parametrize(
+    ("imports", "requires", "isolated"),
+    [
+        ("import os.path, setuptools", "", True),
+        ("from ours import __version__", "", False),
+        ("import numpy", "", False),
+        ("import numpy", "'numpy>=2'", True),
+        ("import torch", "'torch'", False),
+    ],
+)
+def test_a_setup_py_gets_the_python_that_has_its_imports(write, imports, requires, isolated):
+    write("setup.py", imports)
+    write("pyproject.toml", f"[build-system]\nrequires = [{requires}]")
+    assert ("--no-build-isolation" not in written().setup) is isolated
+
+
 def test_it_fits_an_extension_for_both_vendors(write):
     git(".", "remote", "add", "origin", "git@github.com:Example/Ops.git")
     git(".", "symbolic-ref", "refs/remotes/origin/HEAD", "refs/remotes/origin/release/2")
