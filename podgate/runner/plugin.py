@@ -18,18 +18,32 @@ import pytest
 
 from podgate.preflight.process import CHANNEL_VARIABLE, Channel
 from podgate.preflight.text import redact
-from podgate.runner import STACKS_SIGNAL, WORKER_VARIABLE, capture, coverage_parts, outcomes
+from podgate.runner import STACKS_SIGNAL, WORKER_VARIABLE, capture, cases, coverage_parts, outcomes
 
 _OPTIONS_THAT_RUN_NO_TEST = {
     "collectonly": "--collect-only",
     "setuponly": "--setup-only",
     "setupplan": "--setup-plan",
     "usepdb": "--pdb",
+    "trace": "--trace",
     "help": "--help",
     "markers": "--markers",
     "showfixtures": "--fixtures",
     "show_fixtures_per_test": "--fixtures-per-test",
     "cacheshow": "--cache-show",
+}
+# podgate supervises the workers, in place of xdist. And what an earlier run left in pytest's cache
+# must not choose the tests: the rest would be absent from the plan, and the run green without them.
+_OVERRIDDEN_OPTIONS: dict[str, object] = {
+    "numprocesses": 0,
+    "dist": "no",
+    "tx": [],
+    "looponfail": False,
+    "lf": False,
+    "last_failed_no_failures": "all",
+    "stepwise": False,
+    "stepwise_skip": False,
+    "stepwise_reset": False,
 }
 _LONGEST_SEARCH = 1_000_000
 
@@ -47,6 +61,7 @@ class _Worker:
         self._captures: list[int] = []
         self._max_failures = 0
         self._shared_fixture_ended = False
+        self._testing = False
         self._failures_told: int | None = None
 
     def _tell(self, event: str, **fields: object) -> None:
@@ -67,8 +82,11 @@ class _Worker:
         for option, flag in _OPTIONS_THAT_RUN_NO_TEST.items():
             if config.getoption(option, False):
                 raise pytest.UsageError(f"{flag} cannot be used under podgate. Use pytest itself for that.")
-        if hasattr(config.option, "numprocesses"):  # podgate supervises the workers, in place of xdist.
-            config.option.numprocesses, config.option.dist, config.option.tx = 0, "no", []
+        if sys.flags.optimize and config.getoption("assertmode", "plain") == "plain":
+            raise pytest.UsageError("with PYTHONOPTIMIZE and --assert=plain, no assert runs. Drop one.")
+        for option, value in _OVERRIDDEN_OPTIONS.items():
+            if hasattr(config.option, option):
+                setattr(config.option, option, value)
         # The supervisor counts, since it knows which failures are retried or quarantined.
         self._max_failures, config.option.maxfail = config.option.maxfail or 0, 0
         number = os.environ.get(WORKER_VARIABLE, "1")
@@ -88,8 +106,24 @@ class _Worker:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._reports.append(report)
 
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
+    ) -> Generator[None, Any, Any]:
+        value = yield
+        if fixturedef.scope != "function":  # Added last, it runs before the fixture's own teardown.
+            request.addfinalizer(lambda: self._tell_of_shared_teardown(under_way=True))
+        return value
+
     def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[Any]) -> None:
-        self._shared_fixture_ended |= fixturedef.scope != "function"
+        if fixturedef.scope != "function":
+            self._shared_fixture_ended = True
+            self._tell_of_shared_teardown(under_way=False)
+
+    def _tell_of_shared_teardown(self, *, under_way: bool) -> None:
+        """So that a crash or a hang there is known not to be one test's own."""
+        if self._testing and self._getpid() == self._pid:  # A plugin may run each test in a fork.
+            self._tell("shared teardown", under_way=under_way)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, Any, Any]:
@@ -120,7 +154,10 @@ class _Worker:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         items = _by_id(session.items)
-        self._tell("collected", ids=list(items), max_failures=self._max_failures)
+        marks = cases.marks(
+            {name: item.callspec.params for name, item in items.items() if hasattr(item, "callspec")}
+        )
+        self._tell("collected", ids=list(items), max_failures=self._max_failures, cases=marks)
         clock = time.perf_counter  # Taken now, since a test may freeze time.
         # `next` tells pytest which fixtures to keep. It is either run next, or this worker is dismissed.
         while (order := self._channel.receive()) and "run" in order:
@@ -128,7 +165,9 @@ class _Worker:
             self._reports.clear()
             self._shared_fixture_ended = False
             began = clock()
+            self._testing = True
             session.config.hook.pytest_runtest_protocol(item=item, nextitem=items.get(order["next"]))
+            self._testing = False
             gpu_error = _gpu_error()
             attempt = outcomes.conclude(item, self._reports, clock() - began, gpu_error)
             stop = str(session.shouldfail or session.shouldstop or "")

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from podgate.preflight.blame import Blame
 from podgate.preflight.process import signals_held
 from podgate.preflight.text import one_line
-from podgate.runner import causes, gate, triage
+from podgate.runner import cases, causes, gate, triage
 from podgate.runner.backlog import Backlog
 from podgate.runner.context import Context, excused, placed
 from podgate.runner.events import Doing, Pending, Started
@@ -39,6 +39,8 @@ class _Seat:
     """This worker is for that test alone."""
     recheck: gate.Check | None = None
     suspect: Result | Problem | None = None
+    shared: bool = False
+    """The suspect failed in the teardown of a fixture that it shares."""
     broken: bool = False
     """Its worker could not collect, and nor would another."""
     doubts: Counter[str] = field(default_factory=Counter)
@@ -54,6 +56,8 @@ class Pool:
         self._shared = len(self._seats) > 1
         """More than one process runs its tests."""
         self._coverage_parts: list[str] = []
+        self.cases: dict[str, str] = {}
+        """The mark of each parametrized function that has begun, from the worker that began it."""
 
     def collect(self, *, stay: bool) -> Collection | None:
         """None where it cannot be collected at all. With `stay`, the workers wait for `run`."""
@@ -188,9 +192,15 @@ class Pool:
                 return False
         following = None if seat.retrying else self._backlog.peek(index, busy=True)
         seat.expects = following if following in seat.known else None
+        self._hold_to_one_order(cases.function_of(test_id), worker)
         worker.run(test_id, seat.expects)
         self._context.emit(Started(Key(self.suite.name, test_id)))
         return True
+
+    def _hold_to_one_order(self, function: str, worker: Worker) -> None:
+        mark = worker.collection.cases.get(function)
+        if mark and cases.shuffled(mark, self.cases.setdefault(function, mark)):
+            self._context.emit(cases.problem(self.suite.name, function))
 
     def _hear(self, seat: _Seat, worker: Worker) -> None:
         match worker.update():
@@ -201,12 +211,7 @@ class Pool:
                     self._drop(seat)
                 elif retried:
                     worker.finish()
-                if shared and not doubt:
-                    # No retry of this test alone, and no quarantine of it, speaks for the others.
-                    after = one_line(seat.current)
-                    summary = f"{self.suite.name}: a shared fixture's teardown failed after {after}."
-                    self._context.emit(Problem(Blame.CODE, summary))
-                self._settle(seat, attempt, doubt=doubt)
+                self._settle(seat, attempt, doubt=doubt, shared=shared)
                 if stop and not seat.recheck:
                     self._context.stop(
                         Problem(Blame.CODE, f"{self.suite.name}: pytest stopped early: {stop}.")
@@ -232,16 +237,16 @@ class Pool:
         seat.doubts[alike] += 1
         return seat.doubts[alike] <= _LOOKS_FOR_ONE_ERROR
 
-    def _settle(self, seat: _Seat, attempt: Attempt, *, doubt: bool = False) -> None:
+    def _settle(self, seat: _Seat, attempt: Attempt, *, doubt: bool = False, shared: bool = False) -> None:
         earlier, seat.retrying = seat.retrying.attempts if seat.retrying else (), None
         key = Key(self.suite.name, seat.current)
         result = self._context.result(key, (*earlier, placed(attempt, seat.slot, seat.started)))
         seat.recheck = self._context.recheck(seat.slot) if doubt else None
         if seat.recheck:
-            seat.suspect = result
+            seat.suspect, seat.shared = result, shared
             self._context.emit(Pending(excused(result)))
         else:
-            self._retry_or_conclude(result)
+            self._retry_or_conclude(result, shared=shared)
 
     def _judge(self, seat: _Seat, check: gate.Check) -> None:
         suspect, seat.suspect, seat.recheck = seat.suspect, None, None
@@ -249,13 +254,17 @@ class Pool:
             if self._context.pod_went_bad(check, seat.slot, one_line(suspect.key.id)):
                 self._context.conclude(excused(suspect))
             else:
-                self._retry_or_conclude(suspect)
+                self._retry_or_conclude(suspect, shared=seat.shared)
         elif suspect and not self._context.pod_went_bad(
             check, seat.slot, f"this: {suspect.summary.rstrip('.')}"
         ):
             self._context.emit(suspect)
 
-    def _retry_or_conclude(self, result: Result) -> None:
+    def _retry_or_conclude(self, result: Result, *, shared: bool) -> None:
+        if shared:  # No retry of this test alone, and no quarantine of it, speaks for the others.
+            after = one_line(result.key.id)
+            summary = f"{self.suite.name}: a shared fixture's teardown failed after {after}."
+            self._context.emit(Problem(Blame.CODE, summary))
         again = result.red and result.last.outcome.bad and len(result.attempts) <= self.suite.settings.retries
         if again and not self._context.stopping:
             self._retries.append(result)

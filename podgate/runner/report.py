@@ -51,6 +51,8 @@ class Report:
     versions: Mapping[str, str] = field(default_factory=dict)
     recheck: Preflight | None = None
     """The second look that found the pod gone bad. It came after the project's code, so it drains no node."""
+    cases: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """By suite, the mark of each parametrized function that ran."""
 
     @property
     def blame(self) -> Blame | None:
@@ -104,6 +106,7 @@ class Report:
             "recheck": self.recheck and self.recheck.to_json(),
             "problems": [problem.to_json() for problem in self.problems],
             "planned": planned,
+            "cases": {suite: dict(marks) for suite, marks in self.cases.items()},
             "tests": [test.to_json() for test in self.tests],
         }
 
@@ -133,6 +136,10 @@ class Report:
             partial=bool(data["partial"]),
             versions={str(name): str(version) for name, version in data["versions"].items()},
             recheck=_preflight(data["recheck"]),
+            cases={
+                suite: {function: str(mark) for function, mark in marks.items()}
+                for suite, marks in data.get("cases", {}).items()
+            },
         )
         if data["status"] != "pass" and report.blame is None:
             raise ValueError(f"its status is {data['status']}, and nothing in it failed")

@@ -16,9 +16,16 @@ def failed_target(place: Path, name: str | None) -> verdict.Target:
     found, problems = reports.find([place])
     if not found:
         raise UsageError(f"--rerun {place}: {problems[0].summary}")
-    targets = [each for each in verdict.merge(found).targets if name in (None, each.name)]
+    merged = verdict.merge(found)
+    targets = [each for each in merged.targets if name in (None, each.name)]
     failed = [each for each in targets if any(test.red or test.excused for test in each.tests)]
     if not failed:
+        for each in merged.reports:
+            if each.report.blame and name in (None, each.report.origin.target):
+                raise UsageError(
+                    f"--rerun {place}: {each.path} is red, but not for a failed test. "
+                    "`podgate verdict` says why. Repeat that run without --rerun."
+                )
         raise UsageError(
             f"--rerun {place}: no test failed there{f' on {name}' if name else ''}, so there is none to run."
         )

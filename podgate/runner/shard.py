@@ -212,7 +212,12 @@ class _Run:
         context.durations = job.durations.of(key.id for key in keys)
         whole = plan.make(keys, job.shard.of, context.durations)
         mine = whole.shards[job.shard.index - 1]
-        self._report = replace(self._report, plan_digest=whole.digest, planned=mine)
+        self._report = replace(
+            self._report,
+            plan_digest=whole.digest,
+            planned=mine,
+            cases={name: pool.cases for name, pool in pools.items()},  # They fill as the tests run.
+        )
         self._save(_UNFINISHED)
         self._hear(Planned(job.shard, mine, len(keys)))
         for entry in job.config.quarantine:

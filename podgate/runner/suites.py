@@ -69,6 +69,9 @@ class Suite:
 
     def environment(self, platform: Platform) -> dict[str, str]:
         env = {**os.environ, PLATFORM_VARIABLE: platform.value}
+        if self.settings.command is None and not env.get("PYTHONHASHSEED", "").isdecimal():
+            # Ids such as case0 count places. In a set, they would name other cases in each process.
+            env["PYTHONHASHSEED"] = "0"
         if self.settings.built_in:
             # The project's plugins and options are for its own tests.
             env.pop("PYTEST_ADDOPTS", None)

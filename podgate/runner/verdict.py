@@ -13,7 +13,7 @@ from podgate.preflight.blame import Blame, worst
 from podgate.preflight.documents import FORMAT
 from podgate.preflight.results import Status
 from podgate.preflight.text import counted, one_line
-from podgate.runner import baseline, causes, plan
+from podgate.runner import baseline, cases, causes, plan
 from podgate.runner.manifest import Manifest
 from podgate.runner.origin import DEFAULT_TARGET, Origin
 from podgate.runner.report import Report, SuiteRecord, all_skipped
@@ -196,6 +196,7 @@ class _Job:
             self._target.versions.update(each.report.versions, **({"image": image} if image else {}))
         for what in ("platform", "image", "torch"):
             self._verdict.problems += _strangers(chosen, what)
+        self._hold_to_one_order(chosen)
         whole = self._is_one_whole_plan(chosen)
         tests = [test for each in chosen for test in self._take(each)]
         self._target.tests += tests
@@ -207,6 +208,14 @@ class _Job:
 
     def _problem(self, blame: Blame, summary: str, details: str = "") -> None:
         self._verdict.problems.append(Problem(blame, self._prefix + summary, details))
+
+    def _hold_to_one_order(self, chosen: list[Found]) -> None:
+        first: dict[Key, str] = {}
+        for each in chosen:
+            for suite, marks in each.report.cases.items():
+                for function, mark in marks.items():
+                    if cases.shuffled(mark, first.setdefault(Key(suite, function), mark)):
+                        self._problem(Blame.CODE, cases.problem(suite, function).summary)
 
     def _newest(self, attempts: list[Found]) -> Found:
         """A rerun mends a node's fault, never the code's: an attempt that failed on the code stays."""

@@ -45,6 +45,8 @@ class Collection:
     """Files that failed or skipped as a whole. Each counts as one test."""
     max_failures: int = 0
     """pytest's -x or --maxfail."""
+    cases: dict[str, str] = field(default_factory=dict)
+    """The mark of each parametrized function."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class Finished:
     poisoned: bool = False
     """The process's GPU context has a lasting error."""
     stop: str = ""
-    """Why pytest itself wants to stop, as with --stepwise."""
+    """Why pytest itself wants to stop, as a plugin may tell it to."""
     shared: bool = False
     """It failed as a fixture that it shares with other tests was torn down."""
 
@@ -77,6 +79,7 @@ class Worker:
         self._env = env
         self._file = ""
         self._judged = True
+        self._in_shared_teardown = False
         self._captures: list[int] = []
         self._overdue_after_s: float | None = None
         self._enter(Phase.COLLECTING)
@@ -84,6 +87,7 @@ class Worker:
     def run(self, test_id: str, next_id: str | None) -> None:
         self.process.child.send({"run": test_id, "next": next_id})
         self.tests_run += 1
+        self._in_shared_teardown = False
         self._enter(Phase.TESTING)
 
     def finish(self, *, whole: bool = False, coverage_parts: Sequence[str] = ()) -> None:
@@ -152,9 +156,12 @@ class Worker:
                     self._enter(Phase.COLLECTING)
                 case {"event": "uncollected", "id": file, "attempt": attempt}:
                     self.collection.uncollected[file] = Attempt.from_json(attempt)
+                case {"event": "shared teardown", "under_way": under_way}:
+                    self._in_shared_teardown = under_way
                 case {"event": "coverage", "part": part}:
                     self.coverage_part = part
-                case {"event": "collected", "ids": ids, "max_failures": most}:
+                case {"event": "collected", "ids": ids, "max_failures": most, "cases": marks}:
+                    self.collection.cases = marks
                     self.collection.ids, self.collection.max_failures, self.collected = ids, most, True
                     self._enter(Phase.IDLE)
         return None
@@ -173,7 +180,8 @@ class Worker:
             what += ", as the kernel does when memory runs out"
         if self.phase is Phase.TESTING:
             outcome = Outcome.TIMEOUT if overdue else Outcome.CRASHED
-            return Finished(Attempt(outcome, seconds, f"the worker {what}", self._evidence()))
+            attempt = Attempt(outcome, seconds, f"the worker {what}", self._evidence())
+            return Finished(attempt, shared=self._in_shared_teardown)
         abruptly = overdue or returncode is None or returncode < 0
         if self.phase is Phase.COLLECTING:
             return Broke(self._collection_problem(what), abruptly)
@@ -195,4 +203,7 @@ class Worker:
         # The built-in suites' conftest needs nothing but a recent torch.
         blame = Blame.IMAGE if in_conftest and self.suite.settings.built_in else Blame.CODE
         where = f"collecting {self._file}" if self._file else "starting"
-        return Problem(blame, f"{self.suite.name}: pytest {what} while {where}.", evidence)
+        summary = f"{self.suite.name}: pytest {what} while {where}."
+        if self.process.returncode == 0:
+            summary += " No test ran: look for an early exit in a conftest, a plugin or a module's top level."
+        return Problem(blame, summary, evidence)

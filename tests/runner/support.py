@@ -2,6 +2,9 @@ import json
 
 from tests.support import podgate
 
+BARE = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+"""Workers start sooner without the installed plugins."""
+
 
 class Shard:
     """A finished `podgate run` of a small suite, with no preflight."""

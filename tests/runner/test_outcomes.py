@@ -7,7 +7,8 @@ from xml.etree import ElementTree
 import pytest
 import xmlschema
 
-from tests.runner.support import Shard
+from podgate.runner import cases
+from tests.runner.support import BARE, Shard
 from tests.support import podgate_in_process, public_data
 
 EVERY_KIND = """
@@ -230,6 +231,62 @@ def test_every_session_that_starts_gets_to_clean_up(tmp_path, write):
     assert (tmp_path / "start").read_text() == (tmp_path / "finish").read_text()
 
 
+def test_an_earlier_run_s_cache_leaves_no_test_out(tmp_path, write):
+    write("pytest.ini", "[pytest]\naddopts = --lf --sw -f")
+    write("test_a.py", "def test_broken(): assert False\ndef test_mended(): pass")
+    write(".pytest_cache/v/cache/lastfailed", '{"test_a.py::test_mended": true}')
+    shard = Shard(tmp_path, ".", "--budget", 60, "--", "-p", "xdist.plugin", "-p", "xdist.looponfail", **BARE)
+    assert (shard.code, shard.outcomes) == (1, {"test_broken": "failed", "test_mended": "passed"})
+
+
+def test_a_numbered_id_means_the_same_case_in_a_retry(tmp_path, write):
+    cases = "@pytest.mark.parametrize('case', list({(str(n),) for n in range(200)}))"
+    write("test_a.py", f"import pytest\n{cases}\ndef test(case): raise ValueError(case)")
+    shard = Shard(
+        tmp_path, ".", "--retries", 1, "--test", "test_a.py::test[case7]", PYTHONHASHSEED="random", **BARE
+    )
+    first, second = shard.report["tests"][0]["attempts"]
+    assert first["message"] == second["message"]
+
+
+def test_cases_that_change_places_between_processes_are_red(tmp_path, write):
+    source = """
+        import os, pytest
+        first = not os.path.exists("seen")
+        open("seen", "w").close()
+        @pytest.mark.parametrize("case", [("good",), ("bad",)][:: 1 if first else -1])
+        def test_moved(case): assert case == ("good",)
+    """
+    write("test_a.py", source)
+    assert [Shard(tmp_path, ".", "--shard", f"{n}/2", out=f"out/{n}", **BARE).code for n in (2, 1)] == [0, 0]
+    verdict = podgate_in_process("verdict", "out", cwd=tmp_path)
+    assert (verdict.returncode, "test_moved in different orders" in verdict.stdout) == (1, True)
+    (tmp_path / "seen").unlink()
+    retried = Shard(tmp_path, ".", "--retries", 1, **BARE)
+    assert (retried.code, "test_moved in different orders" in retried.problems) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "shuffled"),
+    [
+        ([{"op": min}, {"op": max}], [{"op": max}, {"op": min}], True),
+        ([(1, object()), (2, object())], [(1, object()), (2, object())], False),
+        ([(0.1,), (0.2,)], [(0.3,), (0.1,)], False),
+    ],
+)
+def test_only_the_same_cases_in_another_order_count_as_moved(one, other, shuffled):
+    marks = (cases.marks({f"t[x{n}]": {"x": x} for n, x in enumerate(each)})["t"] for each in (one, other))
+    assert cases.shuffled(*marks) is shuffled
+
+
+def test_a_run_in_which_no_assert_would_hold_is_refused(tmp_path, write):
+    write("podgate.yaml", "version: 1\nsuites: {u: {paths: [.], env: {PYTHONOPTIMIZE: 1}}}")
+    write("test_a.py", "def test(): assert False")
+    shard = Shard(tmp_path, "--", "--assert=plain", **BARE)
+    assert (shard.code, "no assert runs" in shard.done.stderr) == (2, True)
+    assert "not for a failed test" in podgate_in_process("run", "--rerun", "out", cwd=tmp_path).stderr
+
+
 def test_json_on_standard_output_is_alone(tmp_path, write):
     write("test_a.py", "def test(): print('noise')")
     shard = Shard(tmp_path, ".", "--json", "-", "--", "-s")
@@ -249,6 +306,7 @@ def test_json_on_standard_output_is_alone(tmp_path, write):
         ([".", "--test", "test_a.py::nope"], "--test test_a.py::nope: no such test"),
         ([".", "--", "--bogus"], "unrecognized arguments: --bogus"),
         ([".", "--", "--collect-only"], "--collect-only cannot be used"),
+        ([".", "--", "--trace"], "--trace cannot be used"),
         ([".", "--", "--help"], "--help cannot be used"),
         ([".", "--", "--version"], "--version cannot be used"),
         ([".", "--gpus", "8"], "cannot go with --no-preflight"),

@@ -7,7 +7,7 @@ import pytest
 import xmlschema
 
 from podgate.config.quarantine import Entry
-from tests.runner.support import Shard
+from tests.runner.support import BARE, Shard
 from tests.support import podgate_in_process, public_data
 
 UNSTEADY = """
@@ -203,6 +203,25 @@ def test_a_shared_fixture_s_teardown_is_not_the_last_test_s_to_excuse(tmp_path, 
     write("test_a.py", f"{fixture}\ndef test_leaks(pool): pool.append(1)\ndef test_last(pool): pass")
     shard = Shard(tmp_path, ".", *arguments)
     assert (shard.code, "a shared fixture's teardown failed" in shard.problems) == (1, True)
+
+
+@pytest.mark.parametrize(("dying", "code"), [("module", 1), ("function", 0)])
+def test_quarantine_covers_a_death_in_the_test_s_own_teardown_alone(tmp_path, write, dying, code):
+    write("podgate.yaml", QUARANTINE)
+    source = f"""
+        import os, pytest
+        @pytest.fixture(scope="session")
+        def sound(): yield
+        @pytest.fixture(scope="{dying}")
+        def dies(sound):
+            yield
+            os._exit(0)
+        def test_last(dies): pass
+    """
+    write("test_a.py", source)
+    shard = Shard(tmp_path, ".", **BARE)
+    assert (shard.code, shard.outcomes) == (code, {"test_last": "crashed"})
+    assert ("a shared fixture's teardown failed" in shard.problems) == bool(code)
 
 
 def test_a_rerun_keeps_the_timeout(tmp_path, write):
