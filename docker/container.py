@@ -55,8 +55,7 @@ def run(api: Api, spec: Spec, *, untrusted: bool = False) -> Ending:
     with handling(forward, (*_STOPPING, signal.SIGALRM)):
         try:
             _create(api, name, spec)
-            channels = {"stdin": int(spec.stdin), "stdout": 1, "stderr": 1, "stream": 1}
-            with contextlib.closing(api.attach_socket(name, channels)) as stream:
+            with _attached(api, name, spec) as stream:
                 api.start(name)
                 if signals:
                     api.kill(name)
@@ -83,6 +82,14 @@ def _create(api: Api, name: str, spec: Spec) -> None:
         host_config=api.create_host_config(**spec.host_options()),
     )
     api.create_container_from_config(config, name)
+
+
+@contextlib.contextmanager
+def _attached(api: Api, name: str, spec: Spec) -> Iterator[Any]:
+    stream = api.attach_socket(name, {"stdin": int(spec.stdin), "stdout": 1, "stderr": 1, "stream": 1})
+    # The response closes first. Left to the collector, it fails on a closed socket, and Python 3.13 says so.
+    with contextlib.closing(stream), contextlib.closing(getattr(stream, "_response", stream)):
+        yield stream
 
 
 def _relay(stream: Any, spec: Spec, untrusted: bool) -> None:
