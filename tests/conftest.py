@@ -1,10 +1,17 @@
 import contextlib
+import signal
 import textwrap
 
 import psutil
 import pytest
 
 from tests.faults import Marked
+
+
+def pytest_configure():
+    # A shell's background job ignores SIGINT, and the programs that the tests interrupt would inherit that.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
