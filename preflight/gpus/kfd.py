@@ -92,9 +92,9 @@ def stays_locked(host: Host) -> bool:
             try:
                 os.close(os.open(DEVICE, os.O_RDWR))
                 return False
-            except OSError:
-                if time.monotonic() > until:
-                    return True
+            except OSError as error:
+                if error.errno not in LOCKED or time.monotonic() > until:
+                    return error.errno in LOCKED
         return False
 
     host.stage(f"waiting for {DEVICE} to open")

@@ -65,12 +65,18 @@ def test_an_amd_node_that_does_not_open(amd, path, number, finding):
 
 @pytest.mark.parametrize("number", [errno.EINVAL, errno.EAGAIN])
 @pytest.mark.parametrize(
-    ("refusals", "deadline_s", "blame"), [(3, 60, "unknown"), (999, 60, "node"), (999, 0, "unknown")]
+    ("refusals", "then", "deadline_s", "blame"),
+    [
+        (3, [], 60, "unknown"),
+        (999, [], 60, "node"),
+        (999, [], 0, "unknown"),
+        (3, [errno.EPERM], 60, "unknown"),
+    ],
 )
 def test_kfd_that_is_locked_blames_the_node_only_if_it_stays_so(
-    amd, monkeypatch, number, refusals, deadline_s, blame
+    amd, monkeypatch, number, refusals, then, deadline_s, blame
 ):
-    real_open, errors = os.open, [number] * refusals
+    real_open, errors = os.open, then * 999 + [number] * refusals
 
     def locked(path, *arguments):
         if not path.endswith("/dev/kfd"):
