@@ -8,18 +8,19 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from enum import Enum
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 from podgate.preflight.blame import Blame
-from podgate.preflight.text import one_line
+from podgate.preflight.text import counted, one_line
 from podgate.runner.results import Problem
 
 _TORCH = ("dtype", "device", "layout", "memory_format")
 _DEEPEST = 3
 _MOST_PARTS = 12
+_MOST_NAMED = 50
 _MOST_CHARACTERS = 200
 
 
@@ -36,16 +37,25 @@ def marks(parameters: Mapping[str, Mapping[str, object]]) -> dict[str, str]:
     return {name: f"{_digest(sorted(each))}:{_digest(each)}" for name, each in functions.items()}
 
 
+def alike(mark: str, other: str) -> bool:
+    """The same cases, in whatever order."""
+    return mark.partition(":")[0] == other.partition(":")[0]
+
+
 def shuffled(mark: str, other: str) -> bool:
     """Cases that differ outright, as random ones or a pod's own paths do, are the project's business."""
-    return mark != other and mark.partition(":")[0] == other.partition(":")[0]
+    return mark != other and alike(mark, other)
 
 
-def problem(suite: str, function: str) -> Problem:
+def problem(suite: str, functions: Collection[str]) -> Problem:
+    """One for the suite, since a single set may feed hundreds of tests."""
+    names = sorted(map(one_line, functions))
+    more = f" and {counted(len(names) - 1, 'other test')}" if names[1:] else ""
     return Problem(
         Blame.CODE,
-        f"{suite}: two processes numbered the cases of {one_line(function)} in different orders, so some "
-        "may not have run. Give its parameters a fixed order: sort any that come from a set.",
+        f"{suite}: two processes numbered the cases of {names[0]}{more} in different orders, so some may "
+        "not have run. Sort any parameters that come from a set, and seed any that are random.",
+        "\n".join(names[:_MOST_NAMED]) if more else "",
     )
 
 

@@ -17,8 +17,17 @@ from typing import Any
 import pytest
 
 from podgate.preflight.process import CHANNEL_VARIABLE, Channel
-from podgate.preflight.text import redact
-from podgate.runner import STACKS_SIGNAL, WORKER_VARIABLE, capture, cases, coverage_parts, outcomes
+from podgate.preflight.text import one_line, redact
+from podgate.runner import (
+    STACKS_SIGNAL,
+    WORKER_VARIABLE,
+    capture,
+    cases,
+    coverage_parts,
+    outcomes,
+    prerequisites,
+)
+from podgate.runner.teardowns import Teardowns
 
 _OPTIONS_THAT_RUN_NO_TEST = {
     "collectonly": "--collect-only",
@@ -44,6 +53,7 @@ _OVERRIDDEN_OPTIONS: dict[str, object] = {
     "stepwise": False,
     "stepwise_skip": False,
     "stepwise_reset": False,
+    "no-testmon": True,
 }
 _LONGEST_SEARCH = 1_000_000
 
@@ -60,9 +70,9 @@ class _Worker:
         self._reports: list[pytest.TestReport] = []
         self._captures: list[int] = []
         self._max_failures = 0
-        self._shared_fixture_ended = False
+        self.teardowns = Teardowns(self._tell_of_shared_teardown)
         self._testing = False
-        self._failures_told: int | None = None
+        self._failures_told = 0
 
     def _tell(self, event: str, **fields: object) -> None:
         if self._getpid() != self._pid:  # A test forked, and the copy came back into pytest.
@@ -99,6 +109,7 @@ class _Worker:
             self._tell("collecting", id=collector.nodeid)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        self._failures_told += report.failed
         if not report.passed:
             outcome = "error" if report.failed else "skipped"
             self._tell("uncollected", id=report.nodeid or ".", attempt=outcomes.attempt(outcome, report, 0.0))
@@ -106,21 +117,7 @@ class _Worker:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._reports.append(report)
 
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_fixture_setup(
-        self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
-    ) -> Generator[None, Any, Any]:
-        value = yield
-        if fixturedef.scope != "function":  # Added last, it runs before the fixture's own teardown.
-            request.addfinalizer(lambda: self._tell_of_shared_teardown(under_way=True))
-        return value
-
-    def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[Any]) -> None:
-        if fixturedef.scope != "function":
-            self._shared_fixture_ended = True
-            self._tell_of_shared_teardown(under_way=False)
-
-    def _tell_of_shared_teardown(self, *, under_way: bool) -> None:
+    def _tell_of_shared_teardown(self, under_way: bool) -> None:
         """So that a crash or a hang there is known not to be one test's own."""
         if self._testing and self._getpid() == self._pid:  # A plugin may run each test in a fork.
             self._tell("shared teardown", under_way=under_way)
@@ -128,10 +125,8 @@ class _Worker:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, Any, Any]:
         """The tests' failures have been told, so the exit status is left to say only what else failed."""
-        told = (
-            session.exitstatus == pytest.ExitCode.TESTS_FAILED and session.testsfailed == self._failures_told
-        )
-        if told:
+        told = 0 < session.testsfailed <= self._failures_told
+        if told and session.exitstatus == pytest.ExitCode.TESTS_FAILED:
             session.exitstatus = _Untouched(session.exitstatus)
         _spare_the_summary(session.config)
         result = yield
@@ -159,23 +154,27 @@ class _Worker:
         )
         self._tell("collected", ids=list(items), max_failures=self._max_failures, cases=marks)
         clock = time.perf_counter  # Taken now, since a test may freeze time.
+        ran: set[pytest.Item] = set()
         # `next` tells pytest which fixtures to keep. It is either run next, or this worker is dismissed.
         while (order := self._channel.receive()) and "run" in order:
             item = items[order["run"]]
             self._reports.clear()
-            self._shared_fixture_ended = False
-            began = clock()
+            self.teardowns.forget()
+            began, failures = clock(), session.testsfailed
             self._testing = True
             session.config.hook.pytest_runtest_protocol(item=item, nextitem=items.get(order["next"]))
             self._testing = False
             gpu_error = _gpu_error()
             attempt = outcomes.conclude(item, self._reports, clock() - began, gpu_error)
+            ran.add(item)
+            if attempt["outcome"] in ("failed", "error"):
+                self._failures_told += session.testsfailed - failures
+            elif not order["retry"] and (needed := prerequisites.ran_elsewhere(item, self._reports, ran)):
+                why = f"it depends on {one_line(redact(needed))}, which did not run in this process."
+                attempt |= {"outcome": "error", "message": f"{why} Use one worker and one shard."}
             stop = str(session.shouldfail or session.shouldstop or "")
-            shared = self._shared_fixture_ended and any(
-                r.failed and r.when == "teardown" for r in self._reports
-            )
+            shared = self.teardowns.shared_one_failed(self._reports)
             self._tell("finished", attempt=attempt, poisoned=bool(gpu_error), stop=stop, shared=shared)
-        self._failures_told = session.testsfailed
         match order:
             case {"unused": True}:
                 coverage_parts.discard(session.config)
@@ -232,4 +231,6 @@ def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
     if fd is not None:
         os.set_inheritable(int(fd), False)
         faulthandler.register(STACKS_SIGNAL, os.dup(2), all_threads=True)
-        pluginmanager.register(_Worker(Channel(int(fd))), "podgate-worker")
+        worker = _Worker(Channel(int(fd)))
+        pluginmanager.register(worker, "podgate-worker")
+        pluginmanager.register(worker.teardowns, "podgate-teardowns")

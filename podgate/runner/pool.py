@@ -56,6 +56,7 @@ class Pool:
         self._shared = len(self._seats) > 1
         """More than one process runs its tests."""
         self._coverage_parts: list[str] = []
+        self._shuffled: set[str] = set()
         self.cases: dict[str, str] = {}
         """The mark of each parametrized function that has begun, from the worker that began it."""
 
@@ -107,6 +108,8 @@ class Pool:
             self._step()
         for result in [*self._retries, *filter(None, (seat.retrying for seat in self._seats))]:
             context.conclude(result)  # Its retry never came.
+        if self._shuffled:
+            context.emit(cases.problem(self.suite.name, self._shuffled))
         if self._coverage_parts and not context.stopping:
             self._report_coverage(self._seats[0])
 
@@ -193,14 +196,14 @@ class Pool:
         following = None if seat.retrying else self._backlog.peek(index, busy=True)
         seat.expects = following if following in seat.known else None
         self._hold_to_one_order(cases.function_of(test_id), worker)
-        worker.run(test_id, seat.expects)
+        worker.run(test_id, seat.expects, retry=seat.retrying is not None)
         self._context.emit(Started(Key(self.suite.name, test_id)))
         return True
 
     def _hold_to_one_order(self, function: str, worker: Worker) -> None:
         mark = worker.collection.cases.get(function)
         if mark and cases.shuffled(mark, self.cases.setdefault(function, mark)):
-            self._context.emit(cases.problem(self.suite.name, function))
+            self._shuffled.add(function)
 
     def _hear(self, seat: _Seat, worker: Worker) -> None:
         match worker.update():

@@ -13,7 +13,7 @@ from podgate.preflight.blame import Blame, worst
 from podgate.preflight.documents import FORMAT
 from podgate.preflight.results import Status
 from podgate.preflight.text import counted, one_line
-from podgate.runner import baseline, cases, causes, plan
+from podgate.runner import baseline, cases, causes, discord, plan
 from podgate.runner.manifest import Manifest
 from podgate.runner.origin import DEFAULT_TARGET, Origin
 from podgate.runner.report import Report, SuiteRecord, all_skipped
@@ -211,11 +211,15 @@ class _Job:
 
     def _hold_to_one_order(self, chosen: list[Found]) -> None:
         first: dict[Key, str] = {}
+        shuffled: dict[str, set[str]] = {}
         for each in chosen:
             for suite, marks in each.report.cases.items():
                 for function, mark in marks.items():
                     if cases.shuffled(mark, first.setdefault(Key(suite, function), mark)):
-                        self._problem(Blame.CODE, cases.problem(suite, function).summary)
+                        shuffled.setdefault(suite, set()).add(function)
+        for suite, functions in shuffled.items():
+            problem = cases.problem(suite, functions)
+            self._problem(problem.blame, problem.summary, problem.details)
 
     def _newest(self, attempts: list[Found]) -> Found:
         """A rerun mends a node's fault, never the code's: an attempt that failed on the code stays."""
@@ -253,6 +257,7 @@ class _Job:
                 " against ".join(f"shard {group[0].report.shard}" for group in digests.values())
             )
             remedy = "Each shard must collect the same tests and get the same --durations file."
+            remedy = f"{discord.example([each.report for each in chosen])} {remedy}".lstrip()
             self._problem(Blame.CODE, f"The shards of {self._label} planned differently: {listed}. {remedy}")
         elif not absent and plan.digest(each.report.planned for each in chosen) not in digests:
             self._problem(

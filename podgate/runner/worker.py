@@ -23,7 +23,7 @@ LEAST_PHASE_S = 30.0
 _STACKS_WAIT_S = 0.5
 _EVIDENCE_CHARACTERS = 16_000
 _PYTEST_FRAME = re.compile(
-    r'^  File "(?:.*/(?:_pytest|pluggy|pytest)/.*|.*/runner/(?:plugin|preload).py|<frozen .*)".*\n',
+    r'^  File "(?:.*/(?:_pytest|pluggy|pytest)/.*|.*/runner/(?:plugin|preload|teardowns).py|<frozen .*)".*\n',
     re.MULTILINE,
 )
 _PYTEST_USAGE_ERROR = 4
@@ -84,8 +84,8 @@ class Worker:
         self._overdue_after_s: float | None = None
         self._enter(Phase.COLLECTING)
 
-    def run(self, test_id: str, next_id: str | None) -> None:
-        self.process.child.send({"run": test_id, "next": next_id})
+    def run(self, test_id: str, next_id: str | None, *, retry: bool) -> None:
+        self.process.child.send({"run": test_id, "next": next_id, "retry": retry})
         self.tests_run += 1
         self._in_shared_teardown = False
         self._enter(Phase.TESTING)

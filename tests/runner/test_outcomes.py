@@ -233,10 +233,47 @@ def test_every_session_that_starts_gets_to_clean_up(tmp_path, write):
 
 def test_an_earlier_run_s_cache_leaves_no_test_out(tmp_path, write):
     write("pytest.ini", "[pytest]\naddopts = --lf --sw -f")
+    testmon = """
+        def pytest_addoption(parser): parser.addoption("--no-testmon", action="store_true", dest="no-testmon")
+        def pytest_collection_modifyitems(config, items):
+            if not config.getoption("no-testmon"): del items[0]
+    """
+    write("conftest.py", testmon)
     write("test_a.py", "def test_broken(): assert False\ndef test_mended(): pass")
     write(".pytest_cache/v/cache/lastfailed", '{"test_a.py::test_mended": true}')
     shard = Shard(tmp_path, ".", "--budget", 60, "--", "-p", "xdist.plugin", "-p", "xdist.looponfail", **BARE)
     assert (shard.code, shard.outcomes) == (1, {"test_broken": "failed", "test_mended": "passed"})
+
+
+def test_a_test_that_skips_for_want_of_another_shard_s_is_an_error(tmp_path, write):
+    source = """
+        import pytest
+        passed = set()
+        def depends(request, name):
+            if name not in passed: pytest.skip(f"{request.node.name} depends on {name}")
+        def test_build(): passed.add("test_build")
+        def test_gpu(): pytest.skip("no GPU")
+        def test_split(request): depends(request, "test_build")
+        def test_fair(request): depends(request, "test_gpu")
+        def test_unknown(request): depends(request, "test_deselected")
+    """
+    write("test_a.py", source)
+    chosen = [f"--test=test_a.py::test_{name}" for name in ("gpu", "split", "fair", "unknown")]
+    shard = Shard(tmp_path, ".", *chosen, **BARE)
+    assert shard.code == 1
+    assert {name for name, outcome in shard.outcomes.items() if outcome != "skipped"} == {"test_split"}
+    assert "depends on test_build, which did not run" in shard.attempt("test_split")["message"]
+
+
+def test_a_failure_that_a_plugin_only_counts_is_red(tmp_path, write):
+    write("test_a.py", "def test(request): request.session.testsfailed += 1")
+    shard = Shard(tmp_path, ".", **BARE)
+    assert (shard.code, "after its last test" in shard.problems) == (1, True)
+
+
+def test_many_tests_with_moved_cases_make_one_problem():
+    problem = cases.problem("unit", {"b", "a", "c"})
+    assert ("of a and 2 other tests in" in problem.summary, problem.details) == (True, "a\nb\nc")
 
 
 def test_a_numbered_id_means_the_same_case_in_a_retry(tmp_path, write):

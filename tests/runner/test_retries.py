@@ -224,6 +224,44 @@ def test_quarantine_covers_a_death_in_the_test_s_own_teardown_alone(tmp_path, wr
     assert ("a shared fixture's teardown failed" in shard.problems) == bool(code)
 
 
+ENDS_IN_THE_NEXT_SET_UP = """
+@pytest.fixture(scope="module", params=[1, 2])
+def pool(request):
+    yield
+    assert request.param == 2
+def test(pool): pass
+"""
+A_FACTORY_S_FINALIZER_DIES = """
+@pytest.fixture(scope="module")
+def make(request): return request.addfinalizer
+def test_first(make): make(lambda: os._exit(1))
+def test_last(make): pass
+"""
+ITS_OWN_FAILS_ONCE = """
+@pytest.fixture(scope="module")
+def sound(): yield
+@pytest.fixture
+def own(sound):
+    yield
+    if not os.path.exists("tried"):
+        os.mkdir("tried")
+        raise OSError
+def test(own): pass
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "code"),
+    [(ENDS_IN_THE_NEXT_SET_UP, 1), (A_FACTORY_S_FINALIZER_DIES, 1), (ITS_OWN_FAILS_ONCE, 0)],
+    ids=["parametrized", "factory", "its own"],
+)
+def test_a_retry_mends_only_the_test_s_own_teardown(tmp_path, write, source, code):
+    write("test_a.py", f"import os, pytest{source}")
+    shard = Shard(tmp_path, ".", "--retries", 1, **BARE)
+    assert "flaky" in shard.outcomes.values()
+    assert (shard.code, "a shared fixture's teardown failed" in shard.problems) == (code, bool(code))
+
+
 def test_a_rerun_keeps_the_timeout(tmp_path, write):
     write("test_a.py", "import time\ndef test(): time.sleep(30)")
     assert "--timeout 1.0 --test" in Shard(tmp_path, ".", "--timeout", 1, out="first").text

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from tests.runner.support import Shard
-from tests.support import podgate
+from tests.support import podgate, podgate_in_process
 
 SUITE = """
 import os, pytest
@@ -149,6 +149,22 @@ def test_shards_that_collect_differently_are_caught(tmp_path, write):
     code, _, text = verdict(tmp_path / "out")
     assert code == 1
     assert "planned differently" in text
+    assert "Shards 1/2 and 2/2 have different cases of test_a.py::test." in text
+
+
+@pytest.mark.parametrize(
+    ("taken", "said"),
+    [
+        ("test_a.py", "found tests in test_a.py, and 1/3 did not. Each"),
+        ("another's", "Shards 1/3 and 2/3 both took test_a.py::test[w"),
+        ("test_b.py::test", "against shard 2/3. Each"),
+    ],
+)
+def test_what_the_plans_differ_in_is_named_where_the_reports_show_it(out, taken, said):
+    if taken == "another's":
+        taken = json.loads((out / "2" / "report.json").read_text())["planned"]["test_a.py"][0]
+    edit(out / "1", lambda report: report.update(plan_digest="x", planned={"test_a.py": [taken]}, cases={}))
+    assert said in podgate_in_process("verdict", out).stdout
 
 
 @pytest.mark.parametrize(("body", "code"), [("pass", 0), ("pytest.skip('no GPU')", 1)])
