@@ -1,6 +1,7 @@
 """What the tests share: running podgate as a user does, and finding optional data and tools."""
 
 import contextlib
+import importlib.util
 import io
 import os
 import subprocess
@@ -89,3 +90,9 @@ def require(available, reason):
     """Skips for want of a tool or a service, except in CI, where that would be a false green."""
     if not available:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def require_transformers():
+    if sys.version_info < (3, 11):
+        pytest.skip("the transformers that these tests follow needs Python 3.11")
+    require(importlib.util.find_spec("transformers"), "needs transformers")

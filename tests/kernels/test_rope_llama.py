@@ -1,13 +1,12 @@
 """A small random Llama from transformers behaves the same on podgate's RoPE, and not on a wrong one."""
 
-import importlib.util
 import runpy
 import types
 
 import pytest
 import torch
 
-from tests.support import REPO, require
+from tests.support import REPO, require_transformers
 
 ROUNDING = 1e-4
 ORIGINAL = {"original_max_position_embeddings": 8}
@@ -24,7 +23,7 @@ MASK = (torch.arange(12) >= torch.tensor([[0], [3], [7]])).long()
 
 @pytest.fixture(scope="module")
 def example():
-    require(importlib.util.find_spec("transformers"), "needs transformers")
+    require_transformers()
     return types.SimpleNamespace(**runpy.run_path(str(REPO / "examples/rope/transformers_llama.py")))
 
 

@@ -1,7 +1,6 @@
 """rope_tables against exact arithmetic, worked values, and transformers."""
 
 import copy
-import importlib.util
 import math
 
 import numpy
@@ -9,7 +8,7 @@ import pytest
 import torch
 
 from podgate.kernels.rope import rope_tables, tables
-from tests.support import require
+from tests.support import require_transformers
 
 ORIGINAL = "original_max_position_embeddings"
 YARN = {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 64}
@@ -136,7 +135,7 @@ VARIANTS = {
 
 @pytest.mark.parametrize("scaling", VARIANTS.values(), ids=VARIANTS)
 def test_agrees_with_transformers(scaling):
-    require(importlib.util.find_spec("transformers"), "needs transformers")
+    require_transformers()
     from transformers.models.llama.modeling_llama import LlamaConfig, LlamaRotaryEmbedding
 
     config = LlamaConfig(head_dim=32, max_position_embeddings=256, rope_parameters=copy.deepcopy(scaling))

@@ -50,6 +50,8 @@ def test_everything_rendered_passes_the_linters(tmp_path, write):
     )
     write("hostile/podgate.yaml", HOSTILE)
     assert podgate_in_process("workflows", "render", cwd=tmp_path / "hostile").returncode == 0
+    # zizmor 1.30, the last for Python 3.10, takes the escape of a user's `${{` for obfuscation.
+    write("hostile/.github/zizmor.yml", "rules: {obfuscation: {disable: true}}")
     for name, source in {"own": REPO, "example": REPO / "examples" / "workflows"}.items():
         shutil.copytree(source / ".github", tmp_path / name / ".github")
     for folder in tmp_path.iterdir():
