@@ -205,14 +205,39 @@ def test_a_broken_torch_is_the_images_fault(tmp_path):
 
 
 def test_output_is_live_and_an_interrupt_reaches_the_program(tmp_path):
-    source = "import time\ntry:\n print('up', flush=True); time.sleep(99)\nfinally:\n print('saved')"
-    (tmp_path / "program.py").write_text(source)
+    # In short sleeps, since Python 3.14 sits out a sleep that begins just after the signal has arrived.
+    source = """
+    import time
+
+    try:
+        print("up", flush=True)
+        for _ in range(1000):
+            time.sleep(0.1)
+    finally:
+        print("saved")
+    """
+    (tmp_path / "program.py").write_text(textwrap.dedent(source))
     argv = [*PODGATE, "compile", "watch", tmp_path / "program.py"]
     with subprocess.Popen(argv, env=environment(), stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout.readline() == "up\n"
         process.send_signal(signal.SIGINT)
         assert process.stdout.read().startswith("saved\n")
     assert process.returncode == 75
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+def test_an_interrupt_while_the_program_starts_still_gives_a_report(tmp_path, name):
+    (tmp_path / "program.py").write_text("import time\nfor _ in range(1000): time.sleep(0.1)")
+    source = f"""
+    import os, runpy, signal
+
+    me = os.getpid()
+    os.register_at_fork(after_in_parent=lambda: os.getpid() == me and os.kill(me, signal.{name}))
+    runpy.run_module("podgate", run_name="__main__")
+    """
+    done = run([sys.executable, "-c", textwrap.dedent(source), "compile", "watch", tmp_path / "program.py"])
+    assert done.returncode == 75
+    assert f"after {name}." in done.stdout
 
 
 @pytest.mark.parametrize("argv", [["absent.py"], [__file__, "--calls", "0"], [__file__, "--out", __file__]])

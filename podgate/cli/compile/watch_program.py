@@ -19,7 +19,7 @@ from typing import Any
 
 from podgate.compilecheck.analysis.trials import Outcome, Symptom
 from podgate.compilecheck.watching.summary import Function
-from podgate.preflight.process import Channel, Child, Interrupted, interruptible
+from podgate.preflight.process import Channel, Child, Interrupted, interruptible, poll, signals_held
 
 from . import watch_startup
 from .child import run_case
@@ -67,11 +67,16 @@ def run_program(argv: Sequence[str], settings: Settings, stdout_fd: int) -> tupl
         os.execve(sys.executable, [sys.executable, *argv], variables)
 
     interrupted = None
-    with Child(start) as child:
+    starting = contextlib.ExitStack()
+    starting.enter_context(signals_held())  # Until there is a program to pass them on to.
+    with starting, Child(start) as child:
         for fd in streams:
             os.close(fd)
+        while child.pid is None and not child.done:
+            poll([child], math.inf)
         try:
             with interruptible():
+                starting.close()
                 child.wait(math.inf)
         except Interrupted as interruption:
             interrupted = str(interruption)
