@@ -66,8 +66,6 @@ def connected() -> Iterator[Api]:
         raise Fault(blame, f"the Docker engine refused: {said}. {remedy}") from error
     except _LOST as error:
         raise Fault(Blame.UNKNOWN, f"lost the Docker engine: {explanation(error)}. See its log.") from error
-    except KeyboardInterrupt as error:  # click would exit 1, which blames the code.
-        raise Fault(Blame.UNKNOWN, "interrupted before there was a result. Run it again.") from error
     finally:
         client.close()
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from enum import Enum, IntEnum
 
+INTERRUPTED = "interrupted before there was a result. Run it again."
+
 
 class ExitCode(IntEnum):
     OK = 0

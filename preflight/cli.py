@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Callable
 
 from . import arguments, engine, launch, platforms, table
 from .announce import announce
-from .blame import ExitCode, UsageError, exit_code
+from .blame import INTERRUPTED, ExitCode, UsageError, exit_code
 from .console import deliver, say
 from .documents import STDOUT, require_writable, write_json
 from .expected import Expected
@@ -40,6 +40,9 @@ def main(argv: Sequence[str], prog: str | None = None, read_config: ReadConfig |
     except UsageError as error:
         say(inert(f"preflight: {error}"), to_stderr=True)
         return ExitCode.USAGE
+    except KeyboardInterrupt:
+        say(f"preflight: {INTERRUPTED}", to_stderr=True)
+        return ExitCode.RETRY
 
 
 def _no_config(path: str | None) -> Sequence[str]:

@@ -8,12 +8,12 @@ import io
 import itertools
 import sys
 from collections.abc import Iterator
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import click
 
 from podgate import __version__
-from podgate.preflight.blame import ExitCode, Fault, UsageError, exit_code
+from podgate.preflight.blame import INTERRUPTED, Blame, ExitCode, Fault, UsageError, exit_code
 from podgate.preflight.console import deliver, pass_on
 
 # Said here, so that --help imports none of them.
@@ -41,6 +41,12 @@ class _Commands(click.Group):
             return None
         command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
         return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt as error:  # click would exit 1, which blames the code.
+            raise Fault(Blame.UNKNOWN, INTERRUPTED) from error
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
