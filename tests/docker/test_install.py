@@ -9,8 +9,8 @@ from unittest import mock
 import pytest
 
 from podgate.docker import engine, images, install
-from podgate.preflight.blame import Blame, Fault
-from tests.support import require, run
+from podgate.preflight.blame import Fault
+from tests.support import podgate_in_process, require, run
 
 
 @pytest.fixture
@@ -59,8 +59,8 @@ def test_a_local_name_is_not_looked_for_on_docker_hub(monkeypatch):
         images.finished(None, "podgate/cpu:0123456789abcdef")
 
 
-def test_ctrl_c_in_a_build_does_not_blame_the_code(monkeypatch):
-    monkeypatch.setattr(engine.docker, "from_env", mock.Mock())
-    with pytest.raises(Fault) as raised, engine.connected():
-        raise KeyboardInterrupt
-    assert raised.value.blame is Blame.UNKNOWN
+def test_ctrl_c_in_a_build_does_not_blame_the_code(monkeypatch, tmp_path):
+    monkeypatch.setattr(engine.docker, "from_env", mock.Mock(side_effect=KeyboardInterrupt))
+    done = podgate_in_process("docker", "build", "cpu", cwd=tmp_path)
+    assert done.returncode == 75
+    assert "interrupted before there was a result" in done.stderr
