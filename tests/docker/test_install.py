@@ -60,7 +60,9 @@ def test_a_local_name_is_not_looked_for_on_docker_hub(monkeypatch):
 
 
 def test_ctrl_c_in_a_build_does_not_blame_the_code(monkeypatch, tmp_path):
-    monkeypatch.setattr(engine.docker, "from_env", mock.Mock(side_effect=KeyboardInterrupt))
+    client = mock.Mock(**{"api.inspect_image.side_effect": KeyboardInterrupt})
+    monkeypatch.setattr(engine.docker, "from_env", lambda **_: client)
     done = podgate_in_process("docker", "build", "cpu", cwd=tmp_path)
     assert done.returncode == 75
     assert "interrupted before there was a result" in done.stderr
+    client.close.assert_called_once()
